@@ -1,0 +1,57 @@
+//! Builds `kiln` with the backends that this machine can use, and runs it.
+
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+pub fn run(arguments: &[String]) -> Result<(), ExitCode> {
+    let mut cargo = Command::new("cargo");
+    cargo.args(["run", "--release", "--locked", "--package", "kiln-cli", "--manifest-path"]);
+    cargo.arg(crate::root().join("Cargo.toml"));
+    // The GPU backends triple the time of a first build.
+    if !may_have_gpu() && !arguments.iter().any(|argument| names_gpu(argument)) {
+        cargo.arg("--no-default-features");
+    }
+    cargo.arg("--").args(arguments);
+
+    // kiln takes this process's place, so that signals reach it and it can save before it stops.
+    #[cfg(unix)]
+    {
+        let cause = std::os::unix::process::CommandExt::exec(&mut cargo);
+        Err(crate::cannot_start(&cargo, cause))
+    }
+    #[cfg(not(unix))]
+    crate::run(&mut cargo)
+}
+
+/// Linux shows its GPUs as device files: NVIDIA's, WSL's, and any other's.
+fn may_have_gpu() -> bool {
+    let mut others = std::fs::read_dir("/dev/dri").into_iter().flatten().flatten();
+    !cfg!(target_os = "linux")
+        || ["/dev/nvidiactl", "/dev/dxg", "/proc/driver/nvidia"]
+            .iter()
+            .any(|path| Path::new(path).exists())
+        || others.any(|entry| entry.file_name().to_string_lossy().starts_with("renderD"))
+}
+
+/// Whether `argument` puts a GPU in `devices`, or is a recipe file or a run that does.
+fn names_gpu(argument: &str) -> bool {
+    let sets_gpu = |line: &str| {
+        let setting = line.split('#').next().unwrap_or(line).trim().to_lowercase();
+        setting.starts_with("devices") && (setting.contains("cuda") || setting.contains("wgpu"))
+    };
+    let path = Path::new(argument);
+    let file =
+        std::fs::read_to_string(if path.is_dir() { path.join("config.toml") } else { path.into() });
+    sets_gpu(argument) || file.is_ok_and(|text| text.lines().any(sets_gpu))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_device_list_asks_for_the_gpu_backends() {
+        assert!(names_gpu("devices=cpu,wgpu") && names_gpu("devices=CUDA:1"));
+        assert!(!names_gpu("devices=cpu") && !names_gpu("out=runs/cuda") && !names_gpu("demo"));
+    }
+}
