@@ -1,0 +1,104 @@
+//! Views of row-major matrices.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a, T> {
+    values: &'a [T],
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) stride: usize,
+}
+
+impl<'a, T> Matrix<'a, T> {
+    pub(crate) fn new(values: &'a [T], columns: usize) -> Self {
+        Self { values, rows: values.len() / columns, columns, stride: columns }
+    }
+
+    /// The values from the first to the last, with any gaps between rows.
+    pub(crate) fn span(&self) -> &'a [T] {
+        self.values
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(&self, row: usize) -> &'a [T] {
+        &self.values[row * self.stride..][..self.columns]
+    }
+
+    pub(crate) fn block(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && columns.end <= self.columns);
+        let start = (rows.start * self.stride + columns.start).min(self.values.len());
+        let values = &self.values[start..];
+        Self { values, rows: rows.len(), columns: columns.len(), stride: self.stride }
+    }
+
+    pub(crate) fn row_range(&self, rows: Range<usize>) -> Self {
+        self.block(rows, 0..self.columns)
+    }
+}
+
+/// A mutable view that can be cut into blocks of columns, which a slice cannot.
+pub(crate) struct MatrixMut<'a, T> {
+    start: *mut T,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) stride: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: a view is the only way to its values, like the `&mut [T]` that it came from.
+unsafe impl<T: Send> Send for MatrixMut<'_, T> {}
+
+impl<'a, T> MatrixMut<'a, T> {
+    pub(crate) fn new(values: &'a mut [T], columns: usize) -> Self {
+        let rows = values.len() / columns;
+        Self { start: values.as_mut_ptr(), rows, columns, stride: columns, borrow: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(&mut self, row: usize) -> &mut [T] {
+        assert!(row < self.rows);
+        // SAFETY: the row is within the view, which `&mut self` borrows exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.columns) }
+    }
+
+    /// Callers keep the blocks that are alive at one time disjoint.
+    fn aliased_block(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && columns.end <= self.columns);
+        let start = self.start.wrapping_add(rows.start * self.stride + columns.start);
+        Self { start, rows: rows.len(), columns: columns.len(), ..*self }
+    }
+
+    pub(crate) fn block(&mut self, rows: Range<usize>, columns: Range<usize>) -> MatrixMut<'_, T> {
+        self.aliased_block(rows, columns)
+    }
+
+    pub(crate) fn into_block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        self.aliased_block(rows, columns)
+    }
+
+    /// Cuts the view into blocks of at most `height` by `width`, row by row.
+    pub(crate) fn into_tiles(self, height: usize, width: usize) -> Vec<Tile<'a, T>> {
+        let mut tiles = Vec::new();
+        for rows in ranges(self.rows, height) {
+            for columns in ranges(self.columns, width) {
+                let values = self.aliased_block(rows.clone(), columns.clone());
+                tiles.push(Tile { rows: rows.clone(), columns, values });
+            }
+        }
+        tiles
+    }
+}
+
+/// A block of a matrix, with its place there.
+pub(crate) struct Tile<'a, T> {
+    pub(crate) rows: Range<usize>,
+    pub(crate) columns: Range<usize>,
+    pub(crate) values: MatrixMut<'a, T>,
+}
+
+/// `0..len` in pieces of `size`; the last may be shorter.
+pub(crate) fn ranges(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(size).map(move |start| start..len.min(start + size))
+}

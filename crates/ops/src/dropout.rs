@@ -1,0 +1,106 @@
+//! Dropout whose mask is a function of (seed, step, site, example, position, column).
+//!
+//! No mask is stored, and none depends on how a batch was cut between devices and micro-batches.
+
+use std::sync::{Arc, OnceLock};
+
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+
+use crate::random::{COLUMN_STRIDE, key, mix, mix_tensor};
+use crate::{Pass, cpu};
+
+/// The identity of each row of a batch. [`Pass::rows`] makes it.
+#[derive(Clone)]
+pub struct Rows(Option<Arc<RowKeys>>);
+
+struct RowKeys {
+    step: u32,
+    rows: Vec<u32>,
+    /// `step` `[1, 1]` and `rows` `[rows, 1]`. The step is a tensor, because a captured GPU graph
+    /// would freeze a host value.
+    on_device: OnceLock<(Tensor<2, Int>, Tensor<2, Int>)>,
+}
+
+impl Rows {
+    pub(crate) fn new(step_key: Option<u32>, places: impl IntoIterator<Item = (u64, u64)>) -> Self {
+        Self(step_key.map(|step| {
+            let rows = places.into_iter().map(|place| key(&<[u64; 2]>::from(place))).collect();
+            Arc::new(RowKeys { step, rows, on_device: OnceLock::new() })
+        }))
+    }
+
+    /// Dropout at `rate` for these rows, or `None` where it would do nothing. Each use in a model
+    /// has a `site` number of its own.
+    pub fn dropout(&self, site: usize, rate: f64) -> Option<Dropout> {
+        assert!((0.0..1.0).contains(&rate), "a dropout rate is at least 0 and below 1, not {rate}");
+        let keys = self.0.clone().filter(|_| rate > 0.0)?;
+        Some(Dropout {
+            keys,
+            site: key(&[site as u64]),
+            threshold: (rate * 2f64.powi(32)) as u32,
+            scale: (1.0 / (1.0 - rate)) as f32,
+        })
+    }
+}
+
+/// One use of dropout in one pass.
+#[derive(Clone)]
+pub struct Dropout {
+    keys: Arc<RowKeys>,
+    site: u32,
+    /// An element is kept if its draw reaches this.
+    pub(crate) threshold: u32,
+    pub(crate) scale: f32,
+}
+
+impl Dropout {
+    #[inline(always)]
+    pub(crate) fn row_key(&self, row: usize) -> u32 {
+        mix(mix(self.keys.step ^ self.site) ^ self.keys.rows[row])
+    }
+
+    /// `[rows, columns]`: the scale where an element is kept, else zero.
+    pub(crate) fn mask(&self, columns: usize, dtype: DType, device: &Device) -> Tensor<2> {
+        let upload = |values: Vec<u32>| {
+            let shape = [values.len(), 1];
+            Tensor::<2, Int>::from_data(TensorData::new(values, shape), (device, DType::U32))
+        };
+        let (step, rows) = self
+            .keys
+            .on_device
+            .get_or_init(|| (upload(vec![self.keys.step]), upload(self.keys.rows.clone())))
+            .clone();
+        let shape = [self.keys.rows.len(), columns];
+        let site = mix_tensor(step.bitwise_xor_scalar(self.site)).expand([shape[0], 1]);
+        let row_keys = mix_tensor(site.bitwise_xor(rows)).expand(shape);
+        let counters = (0..columns as u32).map(|column| column.wrapping_mul(COLUMN_STRIDE));
+        let counters = upload(counters.collect()).reshape([1, columns]).expand(shape);
+        let dropped = mix_tensor(row_keys.bitwise_xor(counters)).lower_scalar(self.threshold);
+        Tensor::full(shape, self.scale, (device, dtype)).mask_fill(dropped, 0.0)
+    }
+}
+
+/// The reference for dropout inside other operations.
+pub(crate) fn dropped(x: Tensor<2>, dropout: &Option<Dropout>) -> Tensor<2> {
+    match dropout {
+        Some(dropout) => dropout.mask(x.dims()[1], x.dtype(), &x.device()) * x,
+        None => x,
+    }
+}
+
+/// `dropout(scale · x)`.
+pub fn scale_and_drop(
+    x: Tensor<2>,
+    scale: f32,
+    dropout: Option<Dropout>,
+    pass: &Pass,
+) -> Tensor<2> {
+    let x = pass.cast(x);
+    if scale == 1.0 && dropout.is_none() {
+        x
+    } else if pass.uses_cpu_kernels(&x.device()) {
+        cpu::in_precision!(pass, cpu::dropout::scale_and_drop, x, scale, dropout)
+    } else {
+        dropped(x.mul_scalar(scale), &dropout)
+    }
+}

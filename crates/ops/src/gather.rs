@@ -1,0 +1,37 @@
+//! Rows picked by indices that the host knows.
+
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+
+use crate::{Pass, Weight, cpu};
+
+pub(crate) fn indices(values: &[u32], device: &Device) -> Tensor<1, Int> {
+    Tensor::from_data(TensorData::new(values.to_vec(), [values.len()]), (device, DType::I32))
+}
+
+/// A GPU would report a bad index late and obscurely, or not at all.
+pub(crate) fn check_indices(values: &[u32], len: usize) {
+    if let Some(index) = values.iter().find(|&&index| index as usize >= len) {
+        panic!("index {index} is outside a table of {len} rows");
+    }
+}
+
+/// Row `ids[i]` of `table` for each `i`. Only those rows get a gradient.
+pub fn embedding<'a>(table: impl Into<Weight<'a, 2>>, ids: &[u32], pass: &Pass) -> Tensor<2> {
+    let table = table.into();
+    check_indices(ids, table.rows.len());
+    let device = table.param.lazy_device();
+    if pass.uses_cpu_kernels(&device) {
+        return cpu::in_precision!(pass, cpu::gather::embedding, table, ids);
+    }
+    pass.cast(table.value(DType::F32).select(0, indices(ids, &device)))
+}
+
+/// Row `rows[i]` of the activation `x` for each `i`.
+pub fn select_rows(x: Tensor<2>, rows: &[u32], pass: &Pass) -> Tensor<2> {
+    check_indices(rows, x.dims()[0]);
+    let (device, x) = (x.device(), pass.cast(x));
+    if pass.uses_cpu_kernels(&device) {
+        return cpu::in_precision!(pass, cpu::gather::select_rows, x, rows);
+    }
+    x.select(0, indices(rows, &device))
+}

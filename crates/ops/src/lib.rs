@@ -1,0 +1,32 @@
+//! The fused operations that kiln's models are written in.
+//!
+//! Each has a *reference* in plain burn operations, which defines it and runs on any backend, and a
+//! CPU kernel, which runs on burn's Flex device. Both are differentiable by burn's autodiff.
+//!
+//! Activations are `[rows, width]`, a row for each token. Weights are ordinary f32
+//! [`Param`](burn::module::Param)s. A [`Pass`] says how one forward and backward pass is computed.
+
+mod attention;
+#[allow(unsafe_code)]
+mod cpu;
+mod cross_entropy;
+mod dropout;
+mod gather;
+mod host;
+mod linear;
+mod norm;
+pub mod optimizer;
+mod pass;
+pub mod random;
+mod weights;
+
+pub use attention::RelativeAttention;
+pub use cpu::simd::InstructionSet;
+pub use cross_entropy::{Classes, linear_cross_entropy};
+pub use dropout::{Dropout, Rows, scale_and_drop};
+pub use gather::{embedding, select_rows};
+pub use host::HostValues;
+pub use linear::Linear;
+pub use norm::LayerNorm;
+pub use pass::{Pass, Precision};
+pub use weights::{Slot, Weight, WeightStore, flat_values};

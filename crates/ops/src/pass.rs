@@ -1,0 +1,99 @@
+//! How one forward and backward pass is computed.
+
+use std::sync::Arc;
+
+use burn::backend::DispatchDevice;
+use burn::tensor::{DType, Device, Tensor};
+
+use crate::cpu::node::Registered;
+use crate::{Rows, WeightStore, random};
+
+/// The type of activations and of the operands of products. Weights and sums stay f32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// 32-bit floats.
+    #[default]
+    F32,
+    /// Brain floats: f32's range in 16 bits.
+    Bf16,
+}
+
+impl Precision {
+    /// The matching tensor type.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::Bf16 => DType::BF16,
+        }
+    }
+}
+
+/// Precision, randomness and the place of gradients, for one pass of a model over one batch.
+#[derive(Clone)]
+pub struct Pass {
+    precision: Precision,
+    references_only: bool,
+    step_key: Option<u32>,
+    pub(crate) store: Option<Arc<WeightStore>>,
+    pub(crate) registered: Arc<Registered>,
+}
+
+impl Pass {
+    /// A pass in f32 with no dropout.
+    pub fn evaluation() -> Self {
+        Self {
+            precision: Precision::F32,
+            references_only: false,
+            step_key: None,
+            store: None,
+            registered: Arc::default(),
+        }
+    }
+
+    /// A pass in f32 with the dropout of `step`.
+    pub fn training(seed: u64, step: u64) -> Self {
+        Self { step_key: Some(random::key(&[seed, step])), ..Self::evaluation() }
+    }
+
+    /// Computes in `precision`.
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Runs each operation's reference, even where it has a kernel.
+    pub fn with_references(self) -> Self {
+        Self { references_only: true, ..self }
+    }
+
+    /// Keeps packed weights in `store`, and lets kernels add gradients straight into it.
+    pub fn with_store(self, store: &Arc<WeightStore>) -> Self {
+        Self { store: Some(store.clone()), ..self }
+    }
+
+    /// The type of this pass's activations.
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    /// Names each row of a batch by `(example, position)`, which decides its dropout.
+    pub fn rows(&self, places: impl IntoIterator<Item = (u64, u64)>) -> Rows {
+        Rows::new(self.step_key, places)
+    }
+
+    pub(crate) fn uses_cpu_kernels(&self, device: &Device) -> bool {
+        !self.references_only && is_cpu(device)
+    }
+
+    /// `tensor` as an activation of this pass.
+    pub fn cast<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
+        cast(tensor, self.precision.dtype())
+    }
+}
+
+pub(crate) fn cast<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D> {
+    if tensor.dtype() == dtype { tensor } else { tensor.cast(dtype) }
+}
+
+pub(crate) fn is_cpu(device: &Device) -> bool {
+    matches!(device.clone().without_autodiff().as_dispatch(), DispatchDevice::Flex(_))
+}
