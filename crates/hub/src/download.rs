@@ -1,0 +1,114 @@
+//! Files from the Hugging Face hub.
+
+use std::error::Error as _;
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientSync, HFError};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::{Error, Result};
+
+/// A model or a data set on the hub.
+#[derive(Clone, Debug)]
+pub struct Repository {
+    name: String,
+    /// Data sets are pinned to a revision; models follow their main branch.
+    dataset_revision: Option<String>,
+}
+
+impl Repository {
+    /// The main branch of the model `name`, such as `transfo-xl/transfo-xl-wt103`.
+    pub fn model(name: &str) -> Self {
+        Self { name: name.into(), dataset_revision: None }
+    }
+
+    /// The data set `name` at the commit `revision`.
+    pub fn dataset(name: &str, revision: &str) -> Self {
+        Self { name: name.into(), dataset_revision: Some(revision.into()) }
+    }
+
+    /// The repository's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The cached copy of `file`, downloaded if need be; `None` if there is no such file.
+    pub fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
+        let offline = std::env::var("HF_HUB_OFFLINE")
+            .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
+        let (owner, name) = hf_hub::split_id(&self.name);
+        let bar = ProgressBar::no_length();
+        let progress = Bar { bar: bar.clone(), file: file.into() };
+        // The two kinds of repository are different types with the same methods.
+        macro_rules! download {
+            ($repository:expr) => {
+                ($repository.download_file().filename(file))
+                    .maybe_revision(self.dataset_revision.clone())
+                    .local_files_only(offline)
+                    .progress(progress)
+                    .send()
+            };
+        }
+        let outcome = HFClientSync::new().and_then(|client| match self.dataset_revision {
+            Some(_) => download!(client.dataset(owner, name)),
+            None => download!(client.model(owner, name)),
+        });
+        bar.finish_and_clear();
+        match outcome {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(
+                HFError::RepoNotFound { .. }
+                | HFError::AuthRequired { .. }
+                | HFError::Forbidden { .. },
+            ) => Err(Error::Input(format!(
+                "the Hugging Face hub does not serve {}. Check the name; if it is private, set HF_TOKEN.",
+                self.name
+            ))),
+            Err(error) => {
+                let root = std::iter::successors(error.source(), |&cause| cause.source()).last();
+                let root = root.map(|cause| format!(": {cause}")).unwrap_or_default();
+                Err(Error::Failure(format!(
+                    "cannot download {file} of {}: {error}{root}.",
+                    self.name
+                )))
+            }
+        }
+    }
+}
+
+struct Bar {
+    bar: ProgressBar,
+    file: String,
+}
+
+impl ProgressHandler for Bar {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let ProgressEvent::Download(event) = event else { return };
+        match event {
+            DownloadEvent::Start { total_bytes, .. } => {
+                let template = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+                self.bar
+                    .set_style(ProgressStyle::with_template(template).expect("a valid template"));
+                self.bar.set_length(*total_bytes);
+                self.bar.set_message(self.file.clone());
+                if !std::io::stderr().is_terminal() {
+                    eprintln!(
+                        "downloading {} ({})",
+                        self.file,
+                        indicatif::HumanBytes(*total_bytes)
+                    );
+                }
+            }
+            DownloadEvent::Progress { files } => {
+                files.iter().for_each(|file| self.bar.set_position(file.bytes_completed));
+            }
+            DownloadEvent::AggregateProgress { bytes_completed, .. } => {
+                self.bar.set_position(*bytes_completed)
+            }
+            DownloadEvent::Complete => {}
+        }
+    }
+}

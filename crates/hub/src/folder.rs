@@ -1,0 +1,90 @@
+//! A model's files, on disk or on the hub.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::{Error, Result, files, refuse};
+
+/// Where a model's files are.
+#[derive(Clone, Debug)]
+pub enum Folder {
+    /// A folder on disk.
+    Local(PathBuf),
+    /// A repository, whose files are downloaded as they are asked for.
+    #[cfg(feature = "download")]
+    Hub(crate::Repository),
+}
+
+impl Folder {
+    /// The folder at `name`, or the `model/` of the run there, or else the hub's model of that name.
+    pub fn find(name: impl AsRef<Path>) -> Result<Self> {
+        let path = name.as_ref();
+        if path.is_dir() {
+            let of_run = path.join("model");
+            let is_run = !path.join("config.json").exists() && of_run.is_dir();
+            return Ok(Self::Local(if is_run { of_run } else { path.into() }));
+        }
+        if path.exists() {
+            refuse!(
+                "{} is a file. Name the folder that holds config.json and the weights.",
+                path.display()
+            );
+        }
+        #[cfg(feature = "download")]
+        if let Some(name) = path.to_str().filter(|name| is_hub_name(name)) {
+            return Ok(Self::Hub(crate::Repository::model(name)));
+        }
+        refuse!(
+            "there is no folder {}. Name a model's folder, a run, or a model on the hub.",
+            path.display()
+        )
+    }
+
+    /// The path of the file `name`, if the model has it.
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Local(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            #[cfg(feature = "download")]
+            Self::Hub(repository) => repository.fetch(name).map_err(|error| {
+                error.reworded(|cause| {
+                    format!(
+                        "there is no folder {self}, and {cause} A folder on disk needs no network."
+                    )
+                })
+            }),
+        }
+    }
+
+    /// The contents of `config.json`.
+    pub fn config(&self) -> Result<Map<String, Value>> {
+        let Some(path) = self.file("config.json")? else {
+            refuse!(
+                "no config.json was found for {self}. Name a model's folder, a run that has a model/, or a model on the hub."
+            );
+        };
+        serde_json::from_str(&files::read_text(&path)?)
+            .map_err(|cause| Error::damaged(&path, cause))
+    }
+}
+
+/// `name` or `owner/name`, in the characters that the hub allows.
+#[cfg(feature = "download")]
+fn is_hub_name(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split('/').count() <= 2 && name.split('/').all(is_part)
+}
+
+impl fmt::Display for Folder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(path) => path.display().fmt(f),
+            #[cfg(feature = "download")]
+            Self::Hub(repository) => repository.name().fmt(f),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Numbered text on disk, found by the content of its files.
+//!
+//! An entry holds a text's ids (u32), each word's count (u64) and the words (one a line), then the
+//! number of ids and of words (u64 each) and an XXH3-128 of everything before it. Its ids are the
+//! text's own, so one entry serves every vocabulary.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use kiln_hub::{Error, Result, files, refuse};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::count::Counter;
+use crate::read::{is_parquet, read_pieces};
+use crate::text::{Ids, Text};
+
+/// Changes whenever the format or the splitting of words does.
+const ENTRIES: &str = "words-1";
+const CHECKSUM_BYTES: usize = 16;
+
+/// A folder of numbered texts. Deleting it loses nothing.
+pub struct Cache {
+    folder: PathBuf,
+}
+
+impl Cache {
+    /// The cache in `folder`.
+    pub fn new(folder: impl AsRef<Path>) -> Self {
+        Self { folder: folder.as_ref().join(ENTRIES) }
+    }
+
+    /// The cache in `KILN_CACHE`, or else in `kiln` under the user's cache folder.
+    pub fn of_user() -> Result<Self> {
+        let chosen =
+            std::env::var_os("KILN_CACHE").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        match chosen.or_else(|| Some(dirs::cache_dir()?.join("kiln"))) {
+            Some(folder) => Ok(Self::new(folder)),
+            None => refuse!("this user has no cache folder. Set KILN_CACHE to one."),
+        }
+    }
+
+    /// The text of `files`, one after another. A missing or damaged entry is made anew.
+    pub fn text(&self, files: &[PathBuf]) -> Result<Text> {
+        let name =
+            files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(" and ");
+        let (mut hash, mut total_bytes) = (Xxh3::new(), 0);
+        for path in files {
+            let reading = |cause| Error::reading(path, cause);
+            // Each file is read twice, which a pipe cannot be.
+            if !fs::metadata(path).map_err(reading)?.is_file() {
+                refuse!("{} is not an ordinary file. Save the text to one.", path.display());
+            }
+            let bytes =
+                File::open(path).and_then(|file| hash_all(file, &mut hash)).map_err(reading)?;
+            hash.update(bytemuck::cast_slice(&[bytes, is_parquet(path).into()]));
+            total_bytes += bytes;
+        }
+        let entry = self.folder.join(format!("{:032x}", hash.digest128()));
+        let text = match open(&entry, &name) {
+            Some(text) => text,
+            None => {
+                self.fill(&entry, files, total_bytes)?;
+                open(&entry, &name).ok_or_else(|| self.unwritable("an entry did not read back"))?
+            }
+        };
+        text.unless_empty()
+    }
+
+    fn unwritable(&self, cause: impl std::fmt::Display) -> Error {
+        Error::writing(&self.folder, cause)
+            .reworded(|message| message + " KILN_CACHE moves the cache.")
+    }
+
+    fn fill(&self, entry: &Path, files: &[PathBuf], total_bytes: u64) -> Result<()> {
+        let style =
+            ProgressStyle::with_template("splitting words {wide_bar} {bytes}/{total_bytes} {eta}");
+        let bar = ProgressBar::new(total_bytes).with_style(style.expect("a valid template"));
+        let bar = bar.with_finish(ProgressFinish::AndClear);
+
+        // A file with a name of its own, because several processes may fill one entry at once.
+        let file = fs::create_dir_all(&self.folder)
+            .and_then(|()| tempfile::NamedTempFile::new_in(&self.folder));
+        let file = file.map_err(|cause| self.unwritable(cause))?;
+        let mut hash = Xxh3::new();
+        let mut write = |bytes: &[u8]| {
+            hash.update(bytes);
+            file.as_file().write_all(bytes).map_err(|cause| self.unwritable(cause))
+        };
+
+        let (mut counter, mut pending) = (Counter::default(), Vec::new());
+        for path in files {
+            read_pieces(path, &bar, |piece| {
+                pending.push(piece);
+                if pending.len() >= (2 * rayon::current_num_threads()).min(32) {
+                    write(bytemuck::cast_slice(&counter.number(&std::mem::take(&mut pending))?))?;
+                }
+                Ok(())
+            })?;
+        }
+        write(bytemuck::cast_slice(&counter.number(&pending)?))?;
+        write(bytemuck::cast_slice(&counter.counts))?;
+        write(counter.words.join("\n").as_bytes())?;
+        write(bytemuck::cast_slice(&[counter.counts.iter().sum(), counter.words.len() as u64]))?;
+        file.as_file()
+            .write_all(&hash.digest128().to_le_bytes())
+            .map_err(|cause| self.unwritable(cause))?;
+        file.persist(entry).map(drop).map_err(|cause| self.unwritable(cause))
+    }
+}
+
+/// Streams, so that a large file does not count as this process's memory.
+fn hash_all(reader: impl Read, hash: &mut Xxh3) -> io::Result<u64> {
+    let (mut reader, mut total) = (io::BufReader::with_capacity(1 << 18, reader), 0);
+    while let bytes @ [_, ..] = reader.fill_buf()? {
+        let len = bytes.len();
+        hash.update(bytes);
+        reader.consume(len);
+        total += len as u64;
+    }
+    Ok(total)
+}
+
+fn open(entry: &Path, name: &str) -> Option<Text> {
+    let map = files::map(entry).ok()?;
+    let (checked, checksum) = map.split_last_chunk::<CHECKSUM_BYTES>()?;
+    let mut hash = Xxh3::new();
+    hash_all(File::open(entry).ok()?.take(checked.len() as u64), &mut hash).ok()?;
+    let fingerprint =
+        Some(hash.digest128()).filter(|&digest| digest == u128::from_le_bytes(*checksum))?;
+
+    let (body, sizes) = checked.split_last_chunk::<16>()?;
+    let [len, distinct] = bytemuck::pod_read_unaligned::<[u64; 2]>(sizes).map(|size| size as usize);
+    let (counts, words) = body.get(4 * len..)?.split_at_checked(8 * distinct)?;
+    let counts = counts.chunks(8).map(bytemuck::pod_read_unaligned).collect();
+    let words = str::from_utf8(words).ok()?.lines().map(str::to_owned).collect();
+    Some(Text {
+        name: name.into(),
+        words,
+        counts,
+        ids: Arc::new(Ids::Mapped { map, len }),
+        fingerprint,
+    })
+}
