@@ -1,0 +1,192 @@
+//! The model, in the order of the paper's section 3.
+
+use std::ops::Range;
+
+use burn::module::{Module, Param};
+use burn::tensor::Tensor;
+use kiln_ops::{Dropout, LayerNorm, Linear, Pass, RelativeAttention, Weight, scale_and_drop};
+
+use crate::adaptive::AdaptiveWords;
+use crate::memory::newest;
+use crate::positions::Sinusoids;
+use crate::tensors::Layout;
+use crate::{Config, Memory, Reach};
+
+/// Transformer-XL with layer normalisation after each residual connection.
+///
+/// In shapes, `d` is `d_model`, `width` is `n_head · d_head`, and `rows` is `lanes · length`.
+#[derive(Module, Debug)]
+pub struct TransformerXl {
+    pub(crate) words: AdaptiveWords,
+    pub(crate) layers: Vec<Layer>,
+    /// One for each layer with `untie_r`, else one for all.
+    pub(crate) attention_biases: Vec<AttentionBiases>,
+    #[module(skip)]
+    pub(crate) config: Config,
+    #[module(skip)]
+    pub(crate) sinusoids: Sinusoids,
+    #[module(skip)]
+    pub(crate) layout: Layout,
+}
+
+/// The paper's `u` and `v`, each `[width]`.
+#[derive(Module, Debug)]
+pub(crate) struct AttentionBiases {
+    pub(crate) content: Param<Tensor<1>>,
+    pub(crate) position: Param<Tensor<1>>,
+}
+
+/// Weights are `[out, in]`.
+#[derive(Module, Debug)]
+pub(crate) struct Layer {
+    /// `[3 · width, d]`: queries, keys, values.
+    pub(crate) qkv: Param<Tensor<2>>,
+    pub(crate) position: Param<Tensor<2>>,
+    pub(crate) output: Param<Tensor<2>>,
+    pub(crate) attention_norm: LayerNorm,
+    pub(crate) expand: Param<Tensor<2>>,
+    pub(crate) expand_bias: Param<Tensor<1>>,
+    pub(crate) contract: Param<Tensor<2>>,
+    pub(crate) contract_bias: Param<Tensor<1>>,
+    pub(crate) feed_forward_norm: LayerNorm,
+}
+
+/// The uses of dropout. Their numbers decide the masks, so stored runs depend on them.
+#[derive(Clone, Copy)]
+enum Site {
+    Embedding = 0,
+    Positions = 1,
+    Hidden = 2,
+    AttentionWeights = 3,
+    AttentionOutput = 4,
+    Expanded = 5,
+    Contracted = 6,
+}
+
+impl Site {
+    fn number(self, layer: usize) -> usize {
+        8 * layer + self as usize
+    }
+}
+
+impl TransformerXl {
+    /// The architecture.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Reads one segment of some lanes, and returns its hidden states `[rows, d]` and the memory for
+    /// the next.
+    ///
+    /// `ids` is `[lanes, length]`. `lanes` numbers them within the whole batch, so that a lane's
+    /// dropout is the same whichever others it is computed with.
+    pub fn forward(
+        &self,
+        ids: &[u32],
+        lanes: Range<usize>,
+        memory: Memory,
+        reach: Reach,
+        pass: &Pass,
+    ) -> (Tensor<2>, Memory) {
+        assert!(
+            !ids.is_empty() && ids.len().is_multiple_of(lanes.len()),
+            "ids are [lanes, length]"
+        );
+        let Config { d_model: d, n_head: heads, d_head, dropout: rate, dropatt, .. } = self.config;
+        let (length, width) = (ids.len() / lanes.len(), heads * d_head);
+        let places =
+            lanes.clone().flat_map(|lane| (0..length as u64).map(move |at| (lane as u64, at)));
+        let rows = pass.rows(places);
+        let by_lane =
+            |x: Tensor<2>| x.clone().reshape([lanes.len(), x.dims()[0] / lanes.len(), x.dims()[1]]);
+
+        let x = self.words.embed(ids, &self.config, pass);
+        let mut x = scale_and_drop(
+            x,
+            (d as f32).sqrt(),
+            rows.dropout(Site::Embedding.number(0), rate),
+            pass,
+        );
+        let positions = self.positions(memory.rows() + length, reach, &x, pass);
+
+        let mut earlier = memory.layers.into_iter().map(|rows| pass.cast(rows));
+        let mut next = Memory { layers: Vec::new(), ..memory };
+        for (index, layer) in self.layers.iter().enumerate() {
+            let dropout = |site: Site| rows.dropout(site.number(index), rate);
+            let (biases, remembered) =
+                (&self.attention_biases[index % self.attention_biases.len()], earlier.next());
+            let qkv = by_lane(Linear::new(&layer.qkv).apply(x.clone(), pass));
+            // Remembered rows ask no questions: they need only keys and values.
+            let keys_and_values = |rows: Tensor<3>| {
+                let projection = Linear::new(Weight::rows(&layer.qkv, width..3 * width));
+                if next.is_projected {
+                    rows
+                } else {
+                    by_lane(projection.apply(rows.flatten(0, 1), pass))
+                }
+            };
+            let attention = RelativeAttention {
+                heads,
+                memory: remembered.clone().map(keys_and_values),
+                positions: Linear::new(&layer.position).apply(positions.clone(), pass),
+                content_bias: &biases.content,
+                position_bias: &biases.position,
+                window: reach.same_length.then_some(reach.mem_len),
+                dropout: rows.dropout(Site::AttentionWeights.number(index), dropatt),
+            };
+            let seen = if next.is_projected {
+                qkv.clone().narrow(2, width, 2 * width)
+            } else {
+                by_lane(x.clone())
+            };
+            next.layers.extend(newest(remembered, seen, reach.mem_len));
+
+            let attended = Linear::new(&layer.output).apply(attention.apply(qkv, pass), pass);
+            x = layer.attention_norm.add_and_norm(
+                x,
+                attended,
+                dropout(Site::AttentionOutput),
+                pass,
+            );
+            let transformed = layer.feed_forward(x.clone(), dropout(Site::Expanded), pass);
+            x = layer.feed_forward_norm.add_and_norm(
+                x,
+                transformed,
+                dropout(Site::Contracted),
+                pass,
+            );
+        }
+        (scale_and_drop(x, 1.0, rows.dropout(Site::Hidden.number(0), rate), pass), next)
+    }
+
+    /// The negative log-likelihood in nats of each row's target, `[rows]`.
+    pub fn losses(&self, hidden: Tensor<2>, targets: &[u32], pass: &Pass) -> Tensor<1> {
+        self.words.losses(hidden, targets, &self.config, pass)
+    }
+
+    /// `[keys, d]` by falling distance, with one dropout for all lanes and layers.
+    fn positions(&self, keys: usize, reach: Reach, beside: &Tensor<2>, pass: &Pass) -> Tensor<2> {
+        let distances = (0..keys).rev();
+        let clamped =
+            distances.clone().map(|distance| distance.min(reach.clamp_len.unwrap_or(keys)));
+        let table = self.sinusoids.table(clamped, self.config.d_model, &beside.device());
+        let rows = pass.rows(distances.map(|distance| (0, distance as u64)));
+        scale_and_drop(
+            table,
+            1.0,
+            rows.dropout(Site::Positions.number(0), self.config.dropout),
+            pass,
+        )
+    }
+}
+
+impl Layer {
+    fn feed_forward(&self, x: Tensor<2>, dropout: Option<Dropout>, pass: &Pass) -> Tensor<2> {
+        let expanded = Linear::new(&self.expand)
+            .bias(&self.expand_bias)
+            .relu()
+            .dropout(dropout)
+            .apply(x, pass);
+        Linear::new(&self.contract).bias(&self.contract_bias).apply(expanded, pass)
+    }
+}
