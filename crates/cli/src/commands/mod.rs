@@ -1,0 +1,37 @@
+//! One function for each command.
+
+mod eval;
+mod list;
+mod train;
+
+use std::path::Path;
+
+use kiln_hub::{Result, refuse};
+use kiln_train::{Placement, Run};
+
+pub use self::eval::eval;
+pub use self::list::{devices, recipes};
+pub use self::train::{resume, train};
+use crate::settings::Layer;
+
+/// The stored settings of the run in `folder`.
+fn settings_of_run(folder: &Path) -> Result<Layer> {
+    let path = folder.join(Run::SETTINGS);
+    if !path.is_file() {
+        refuse!(
+            "{} is not a run: it has no {}. Name a folder that `kiln train` made.",
+            folder.display(),
+            Run::SETTINGS
+        );
+    }
+    Layer::file(&path)
+}
+
+fn announce(placement: &Placement) {
+    let devices: Vec<_> = placement
+        .devices()
+        .iter()
+        .map(|device| format!("{} ({})", device.name, device.description()))
+        .collect();
+    eprintln!("devices: {}; {}", devices.join(", "), placement.precision().dtype().name());
+}

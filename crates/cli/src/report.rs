@@ -1,0 +1,46 @@
+//! A command's result, for people and for programs.
+
+use std::io::{ErrorKind, Write};
+
+use kiln_hub::{Error, Result};
+use serde_json::{Map, Value};
+
+#[derive(Default)]
+pub struct Report {
+    lines: Vec<String>,
+    fields: Map<String, Value>,
+    pub is_interrupted: bool,
+}
+
+impl Report {
+    /// Adds a line to the text.
+    pub fn say(&mut self, line: impl Into<String>) {
+        self.lines.push(line.into());
+    }
+
+    /// Adds a field to the JSON object.
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.fields.insert(key.into(), value.into());
+    }
+
+    /// Adds the lines of `part`, and its object under `key`.
+    pub fn nest(&mut self, key: &str, part: Report) {
+        self.lines.extend(part.lines);
+        self.set(key, part.fields);
+    }
+
+    pub fn print(&self, as_json: bool) -> Result<()> {
+        let text = if as_json {
+            Value::from(self.fields.clone()).to_string()
+        } else {
+            self.lines.join("\n")
+        };
+        match writeln!(std::io::stdout(), "{text}") {
+            // A reader such as `head` has seen what it wanted.
+            Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
+                Err(Error::writing("standard output".as_ref(), cause))
+            }
+            _ => Ok(()),
+        }
+    }
+}

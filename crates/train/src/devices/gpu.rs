@@ -1,0 +1,66 @@
+//! CUDA and WGPU devices.
+
+use burn::backend::DispatchDevice;
+use burn::tensor::{Device, DeviceType};
+
+use super::{Backend, Capacity, Hardware};
+
+#[cfg(feature = "cuda")]
+pub(super) fn cuda_devices() -> Result<Vec<Hardware>, String> {
+    let devices = Device::enumerate(DeviceType::Cuda).into_vec();
+    if devices.is_empty() {
+        return Err("no NVIDIA driver or GPU was found".into());
+    }
+    // Kernels are compiled as they are needed, and cubecl panics there without the toolkit's headers.
+    if !cubecl::cuda::install::cuda_path()
+        .is_some_and(|toolkit| toolkit.join("include/cuda_runtime.h").exists())
+    {
+        return Err(
+            "the CUDA toolkit was not found; install it, or set CUDA_PATH to its folder".into()
+        );
+    }
+    Ok(numbered(Backend::Cuda, devices.into_iter().map(|device| (device, false))))
+}
+
+/// Discrete GPUs first, software last.
+#[cfg(feature = "wgpu")]
+pub(super) fn wgpu_devices() -> Result<Vec<Hardware>, String> {
+    use cubecl::wgpu::WgpuDeviceKind as Kind;
+    const SOFTWARE: u8 = 3;
+    let rank = |device: &Device| match device.as_dispatch() {
+        DispatchDevice::Cube(cubecl::Device::Wgpu(wgpu)) => match wgpu.kind {
+            Kind::DiscreteGpu(_) => 0,
+            Kind::IntegratedGpu(_) => 1,
+            Kind::Cpu => SOFTWARE,
+            _ => 2,
+        },
+        _ => SOFTWARE,
+    };
+    let mut devices = Device::enumerate(DeviceType::Wgpu).into_vec();
+    if devices.is_empty() {
+        return Err("no Vulkan, Metal or DirectX device was found; install the GPU's driver".into());
+    }
+    devices.sort_by_key(rank);
+    Ok(numbered(
+        Backend::Wgpu,
+        devices.iter().map(|device| (device.clone(), rank(device) == SOFTWARE)),
+    ))
+}
+
+fn numbered(backend: Backend, devices: impl Iterator<Item = (Device, bool)>) -> Vec<Hardware> {
+    let hardware = |(index, (device, is_emulated))| Hardware {
+        name: format!("{}:{index}", backend.name()),
+        backend,
+        device,
+        is_emulated,
+    };
+    devices.enumerate().map(hardware).collect()
+}
+
+/// `None` for the CPU.
+pub(super) fn capacity(device: &Device) -> Option<Capacity> {
+    let DispatchDevice::Cube(device) = device.as_dispatch() else { return None };
+    let client = device.client();
+    let memory = &client.properties().memory;
+    Some(Capacity { memory: memory.max_memory(), largest_buffer: Some(memory.max_page_size) })
+}

@@ -1,0 +1,211 @@
+//! Which devices there are, and which a run uses.
+
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use burn::tensor::{DType, Device};
+use kiln_hub::refuse;
+use kiln_ops::InstructionSet;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use crate::{Precision, Result};
+
+const MOST_REPLICAS: usize = 1024;
+
+/// A way to compute, in `auto`'s order of preference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    /// NVIDIA GPUs.
+    Cuda,
+    /// Any GPU, through Vulkan, Metal or DirectX.
+    Wgpu,
+    /// The CPU.
+    Cpu,
+}
+
+impl Backend {
+    /// All backends, in `auto`'s order.
+    pub const ALL: [Self; 3] = [Self::Cuda, Self::Wgpu, Self::Cpu];
+
+    /// Its name in a device list.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cuda => "cuda",
+            Self::Wgpu => "wgpu",
+            Self::Cpu => "cpu",
+        }
+    }
+
+    /// Its devices, or why there are none. Listing them opens none.
+    pub fn devices(self) -> Result<Vec<Hardware>, String> {
+        match self {
+            Self::Cpu => Ok(vec![Hardware {
+                name: "cpu".into(),
+                backend: self,
+                device: Device::flex(),
+                is_emulated: false,
+            }]),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => gpu::cuda_devices(),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => gpu::wgpu_devices(),
+            #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
+            _ => Err(format!(
+                "this kiln was built without the cargo feature `{}`; build it with that",
+                self.name()
+            )),
+        }
+    }
+}
+
+/// A device that can hold a replica.
+#[derive(Clone, Debug)]
+pub struct Hardware {
+    /// As in a device list: `cpu`, `cuda:1`.
+    pub name: String,
+    /// How it computes.
+    pub backend: Backend,
+    /// burn's device, without autodiff.
+    pub device: Device,
+    /// Whether it is a GPU that the CPU imitates, which `auto` never picks.
+    pub is_emulated: bool,
+}
+
+/// A device's sizes in bytes, where it states them.
+pub(crate) struct Capacity {
+    pub(crate) memory: Option<u64>,
+    pub(crate) largest_buffer: Option<u64>,
+}
+
+impl Hardware {
+    /// The devices of a list such as `cuda:3,cuda:1`. `auto` is every CUDA GPU, else the best real GPU
+    /// through WGPU, else the CPU.
+    pub fn select(list: &str) -> Result<Vec<Self>> {
+        let list = list.trim().to_lowercase();
+        if list == "auto" {
+            return Ok(Self::auto(Backend::devices));
+        }
+        if list.split(',').count() > MOST_REPLICAS {
+            refuse!(
+                "devices lists more than {MOST_REPLICAS} devices, which is the limit. Shorten the list."
+            );
+        }
+        list.split(',').map(|name| Self::named(name.trim())).collect()
+    }
+
+    fn auto(devices_of: impl Fn(Backend) -> Result<Vec<Self>, String>) -> Vec<Self> {
+        let usable = |backend| {
+            let real =
+                devices_of(backend).into_iter().flatten().filter(|device| !device.is_emulated);
+            let chosen: Vec<_> =
+                real.take(if backend == Backend::Cuda { MOST_REPLICAS } else { 1 }).collect();
+            (!chosen.is_empty()).then_some(chosen)
+        };
+        Backend::ALL.into_iter().find_map(usable).expect("there is always the CPU")
+    }
+
+    fn named(name: &str) -> Result<Self> {
+        let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
+        let backend = Backend::ALL.into_iter().find(|backend| backend.name() == kind);
+        let problem = match (backend.map(Backend::devices), index.parse::<usize>()) {
+            (Some(Ok(mut found)), Ok(index)) if index < found.len() => {
+                return Ok(found.swap_remove(index));
+            }
+            (Some(Ok(_)), Ok(_)) => "there is no such device".into(),
+            (Some(Err(reason)), Ok(_)) => reason,
+            _ => "a device is named cpu, cuda:N or wgpu:N".into(),
+        };
+        let present =
+            Backend::ALL.into_iter().flat_map(|backend| backend.devices().into_iter().flatten());
+        let present: Vec<_> = present.map(|device| device.name).collect();
+        refuse!(
+            "devices: cannot use {name:?}: {problem}. Use devices=auto, or a list of: {}.",
+            present.join(", ")
+        )
+    }
+
+    /// What the device is. This opens a GPU.
+    pub fn description(&self) -> String {
+        #[cfg(feature = "gpu")]
+        if let Some(identity) = self.device.identity() {
+            return identity.name
+                + if self.is_emulated { " (software; auto never picks it)" } else { "" };
+        }
+        format!("{} threads, {}", rayon::current_num_threads(), InstructionSet::current())
+    }
+
+    pub(crate) fn capacity(&self) -> Capacity {
+        #[cfg(feature = "gpu")]
+        if let Some(capacity) = gpu::capacity(&self.device) {
+            return capacity;
+        }
+        let system = System::new_with_specifics(
+            RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
+        );
+        let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+        Capacity {
+            memory: Some(system.total_memory().min(container)).filter(|&bytes| bytes > 0),
+            largest_buffer: None,
+        }
+    }
+
+    fn has_bf16(&self) -> bool {
+        self.backend == Backend::Cpu
+            || (self.backend == Backend::Cuda && self.device.supports_dtype(DType::BF16))
+    }
+
+    fn is_faster_in_bf16(&self) -> bool {
+        self.has_bf16()
+            && (self.backend != Backend::Cpu || InstructionSet::current().is_faster_in_bf16())
+    }
+}
+
+/// `wanted` if every device has it. With none: bf16 if every device is faster in it, else f32.
+pub fn choose_precision(wanted: Option<Precision>, devices: &[Hardware]) -> Result<Precision> {
+    if wanted == Some(Precision::Bf16)
+        && let Some(device) = devices.iter().find(|device| !device.has_bf16())
+    {
+        refuse!(
+            "precision=bf16: {} has no bf16. Use precision=f32, or other devices.",
+            device.name
+        );
+    }
+    let fastest = || {
+        if devices.iter().all(Hardware::is_faster_in_bf16) {
+            Precision::Bf16
+        } else {
+            Precision::F32
+        }
+    };
+    Ok(wanted.unwrap_or_else(fastest))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn auto_prefers_all_cuda_then_one_real_gpu_then_the_cpu() {
+        let choice = |cuda: usize, wgpu_emulated: &[bool]| {
+            let chosen = Hardware::auto(|backend| {
+                let emulated = match backend {
+                    Backend::Cuda if cuda == 0 => return Err("no driver".into()),
+                    Backend::Cuda => vec![false; cuda],
+                    Backend::Wgpu => wgpu_emulated.to_vec(),
+                    Backend::Cpu => vec![false],
+                };
+                let device = |(index, is_emulated)| Hardware {
+                    name: format!("{}:{index}", backend.name()),
+                    backend,
+                    device: Device::flex(),
+                    is_emulated,
+                };
+                Ok(emulated.into_iter().enumerate().map(device).collect())
+            });
+            chosen.into_iter().map(|device| device.name).collect::<Vec<_>>().join(",")
+        };
+        assert_eq!(choice(2, &[false]), "cuda:0,cuda:1");
+        assert_eq!(choice(0, &[false, false, true]), "wgpu:0");
+        assert_eq!(choice(0, &[true]), "cpu:0");
+    }
+}

@@ -1,0 +1,136 @@
+//! One device's copy of the model and of the optimizer's state.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn::module::{Module, ModuleMapper, Param};
+use burn::tensor::{Device, Tensor};
+use kiln_ops::optimizer::{Update, sum_of_squares};
+use kiln_ops::{HostValues, WeightStore};
+
+use crate::{Batches, Pass, Totals};
+
+/// What each micro-batch carries to the next batch, by its first example.
+pub(crate) type Carried = BTreeMap<usize, Vec<Tensor<3>>>;
+
+pub(crate) struct Replica<M> {
+    pub(crate) device: Device,
+    /// Outside autodiff between steps, and nowhere else, so that updates happen in place. It is
+    /// `None` only while it is being changed.
+    model: Option<M>,
+    pub(crate) store: Arc<WeightStore>,
+    /// Each parameter's moments; none before the first update.
+    pub(crate) moments: Vec<Vec<Tensor<1>>>,
+    pub(crate) carried: Carried,
+    /// What an evaluation in progress carries.
+    pub(crate) carried_in_evaluation: Carried,
+}
+
+impl<M: Module> Replica<M> {
+    pub(crate) fn new(model: &M, device: &Device) -> Self {
+        let model = map_flat(model.valid(), |_, weight| {
+            *weight = HostValues::of(weight.clone()).to_tensor(device)
+        });
+        let store = WeightStore::new(&model);
+        Self {
+            device: device.clone(),
+            moments: vec![Vec::new(); store.slots().len()],
+            model: Some(model),
+            store,
+            carried: Carried::new(),
+            carried_in_evaluation: Carried::new(),
+        }
+    }
+
+    pub(crate) fn model(&self) -> &M {
+        self.model.as_ref().expect("a replica has its model between updates")
+    }
+
+    /// Runs `parts` of a batch. With `learn`, their gradients are added to the store's.
+    pub(crate) fn run(
+        &mut self,
+        batches: &dyn Batches<M>,
+        index: usize,
+        parts: impl Iterator<Item = Range<usize>>,
+        pass: &Pass,
+        learn: bool,
+    ) -> Totals {
+        let (model, carried) = match learn {
+            true => (self.model().clone().train(), &mut self.carried),
+            false => (self.model().clone(), &mut self.carried_in_evaluation),
+        };
+        let pass = pass.clone().with_store(&self.store);
+        let (mut totals, mut all_losses) = (Totals::default(), Vec::new());
+        for examples in parts {
+            let before = carried.remove(&examples.start).unwrap_or_default();
+            let losses = batches.losses(&model, index, examples.clone(), before, &pass);
+            if learn {
+                self.store.collect(&model, losses.per_target.clone().sum().backward());
+            }
+            carried.insert(examples.start, losses.carried);
+            totals.tokens += losses.tokens;
+            all_losses.push(losses.per_target.without_autodiff());
+        }
+        // Read last, so that a GPU is not left idle between micro-batches.
+        for losses in all_losses.into_iter().map(HostValues::of) {
+            totals.loss += losses.iter().map(|&loss| f64::from(loss)).sum::<f64>();
+            totals.targets += losses.len();
+        }
+        totals
+    }
+
+    pub(crate) fn gradient_norm(&self) -> f64 {
+        let squares = self
+            .store
+            .slots()
+            .iter()
+            .map(|slot| slot.with_gradient(|sum| sum_of_squares(sum.clone())));
+        HostValues::of(Tensor::cat(squares.collect(), 0))
+            .iter()
+            .map(|&sum| f64::from(sum))
+            .sum::<f64>()
+            .sqrt()
+    }
+
+    /// Applies `update` and clears the gradients.
+    pub(crate) fn update(&mut self, update: Update) {
+        let (store, mut moments) = (self.store.clone(), std::mem::take(&mut self.moments));
+        self.change_weights(|index, weight| {
+            let (slot, moments) = (&store.slots()[index], &mut moments[index]);
+            moments.resize_with(update.rule.moments(), || slot.zeros());
+            let weight_decay = if slot.rank() > 1 { update.weight_decay } else { 0.0 };
+            slot.with_gradient(|gradient| {
+                Update { weight_decay, ..update }.apply(weight, gradient, moments)
+            });
+        });
+        self.moments = moments;
+    }
+
+    /// Drops the step's gradients, and what it carried, which may be as broken as they are.
+    pub(crate) fn discard_step(&mut self) {
+        self.store.slots().iter().for_each(|slot| slot.with_gradient(|sum| *sum = slot.zeros()));
+        self.carried.clear();
+    }
+
+    pub(crate) fn change_weights(&mut self, change: impl FnMut(usize, &mut Tensor<1>)) {
+        self.model = self.model.take().map(|model| map_flat(model, change));
+        self.store.slots().iter().for_each(|slot| slot.invalidate());
+    }
+}
+
+/// Lends each parameter of `model` to `change`, flat, with its index in the order of visits.
+fn map_flat<M: Module>(model: M, change: impl FnMut(usize, &mut Tensor<1>)) -> M {
+    struct Flat<F>(usize, F);
+    impl<F: FnMut(usize, &mut Tensor<1>)> ModuleMapper for Flat<F> {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|tensor| {
+                let (shape, mut flat) = (tensor.dims(), tensor.reshape([-1]));
+                (self.1)(self.0, &mut flat);
+                self.0 += 1;
+                flat.reshape(shape)
+            })
+        }
+    }
+    model.map(&mut Flat(0, change))
+}

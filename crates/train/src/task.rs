@@ -1,0 +1,121 @@
+//! What the trainer asks of a model and its data.
+
+use std::collections::BTreeMap;
+use std::ops::{AddAssign, Range};
+use std::path::Path;
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+
+use crate::{Pass, Precision, Result};
+
+/// The result of a forward pass over some examples of a batch.
+pub struct Losses {
+    /// One loss for each target. The trainer sums them, and divides once by the whole batch's count.
+    pub per_target: Tensor<1>,
+    /// The real tokens that were read.
+    pub tokens: usize,
+    /// State for the same examples of the next batch, such as Transformer-XL's memory. Each tensor
+    /// is `[examples, _, _]`, outside autodiff.
+    pub carried: Vec<Tensor<3>>,
+}
+
+/// An estimate of the memory that one example takes in a pass.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    /// All tensors that are alive at once.
+    pub bytes: u64,
+    /// The largest of them.
+    pub largest_tensor_bytes: u64,
+    /// What is carried to the next batch.
+    pub carried_bytes: u64,
+}
+
+/// A sequence of batches, each a pure function of its index.
+pub trait Batches<M>: Send + Sync {
+    /// The batches in one pass over the data. Training asks for indices beyond it in later epochs.
+    fn count(&self) -> usize;
+
+    /// The examples in batch `index`. Batches that carry state all have as many.
+    fn examples(&self, index: usize) -> usize;
+
+    /// The footprint of the largest example. `fused` says that the device has kiln's kernels.
+    fn footprint(&self, precision: Precision, fused: bool) -> Footprint;
+
+    /// Runs `model` on `examples` of batch `index`. `carried` is what these examples left in the
+    /// batch before; it is empty at the start.
+    fn losses(
+        &self,
+        model: &M,
+        index: usize,
+        examples: Range<usize>,
+        carried: Vec<Tensor<3>>,
+        pass: &Pass,
+    ) -> Losses;
+}
+
+/// Sums over some or all of the data.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    /// The sum of the losses.
+    pub loss: f64,
+    /// How many losses that is.
+    pub targets: usize,
+    /// The real tokens that were read.
+    pub tokens: usize,
+}
+
+impl Totals {
+    /// The loss for each target.
+    pub fn mean_loss(&self) -> f64 {
+        self.loss / self.targets as f64
+    }
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.loss += other.loss;
+        self.targets += other.targets;
+        self.tokens += other.tokens;
+    }
+}
+
+/// A figure that evaluation reports.
+#[derive(Clone, Copy)]
+pub struct Score {
+    /// Its key in `metrics.jsonl`.
+    pub name: &'static str,
+    /// Whether the best model has the highest value, or the lowest.
+    pub higher_is_better: bool,
+    /// Its value.
+    pub of: fn(&Totals) -> f64,
+}
+
+impl Score {
+    /// The mean loss.
+    pub const LOSS: Self = Self { name: "loss", higher_is_better: false, of: Totals::mean_loss };
+}
+
+/// A model's training and validation data, and how the model is scored and stored.
+pub trait Task: Send + Sync + 'static {
+    /// The model.
+    type Model: Module + 'static;
+
+    /// What is trained on.
+    fn training(&self) -> &dyn Batches<Self::Model>;
+
+    /// What is scored during training, if anything is.
+    fn validation(&self) -> Option<&dyn Batches<Self::Model>>;
+
+    /// What evaluation reports.
+    fn scores(&self) -> &[Score];
+
+    /// A hash of each part of the data, by name. A run resumes only on the same data.
+    fn fingerprints(&self) -> BTreeMap<String, String>;
+
+    /// A lasting name for each parameter, in the order in which the model visits them.
+    fn parameter_names(&self, model: &Self::Model) -> Vec<String>;
+
+    /// Writes the model as a Hugging Face folder.
+    fn export(&self, model: &Self::Model, folder: &Path) -> Result<()>;
+}

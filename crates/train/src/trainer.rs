@@ -1,0 +1,194 @@
+//! The training loop.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde_json::json;
+
+use crate::checkpoint::{self, Progress};
+use crate::display::{self, Display};
+use crate::{Batches, Best, Checkpoint, Error, Plan, Result, Run, Saving, Task, Team};
+
+/// Steps in a row without a finite update, after which a run stops.
+const MOST_SKIPPED: usize = 10;
+
+/// How a call of [`train`] ended.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// The steps that are done.
+    pub step: usize,
+    /// Whether it was stopped before the end. A checkpoint was then written.
+    pub is_interrupted: bool,
+    /// The last step's loss.
+    pub loss: Option<f64>,
+    /// The best validation.
+    pub best: Option<Best>,
+    /// Over the steps of this call, without the time of validation and saving.
+    pub tokens_per_second: Option<f64>,
+}
+
+/// Trains `team` from `checkpoint`, or from the start, to the end of `plan`. SIGINT and SIGTERM stop
+/// it after a checkpoint. `dashboard` asks for burn's dashboard, if the output is a terminal.
+pub fn train<T: Task>(
+    task: Arc<T>,
+    mut team: Team<T::Model>,
+    plan: Plan,
+    run: Arc<Run>,
+    checkpoint: Option<Checkpoint>,
+    dashboard: bool,
+) -> Result<Outcome> {
+    let progress =
+        checkpoint.map(|saved| saved.restore(&*task, &mut team)).transpose()?.unwrap_or_default();
+    run.rewind_metrics(progress.metrics_bytes)?;
+    let layout = display::Layout {
+        done: progress.step,
+        steps: plan.schedule.steps,
+        interval: if task.validation().is_some() {
+            plan.eval_every
+        } else {
+            plan.schedule.steps.max(1)
+        },
+        scores: task.scores().to_vec(),
+        dashboard,
+    };
+    let last_save = (progress.step, Instant::now());
+    let mut trainer =
+        Trainer { task, team, plan, run, progress, last_save, skipped: 0, tokens: 0, seconds: 0.0 };
+    display::within_learner(layout, move |display| trainer.train(display))?
+}
+
+struct Trainer<T: Task> {
+    task: Arc<T>,
+    team: Team<T::Model>,
+    plan: Plan,
+    run: Arc<Run>,
+    progress: Progress,
+    last_save: (usize, Instant),
+    /// Steps since the last finite update.
+    skipped: usize,
+    tokens: usize,
+    seconds: f64,
+}
+
+impl<T: Task> Trainer<T> {
+    fn train(&mut self, display: &mut Display) -> Result<Outcome> {
+        let task = self.task.clone();
+        let is_interrupted = loop {
+            let step = self.progress.step;
+            let is_last = step >= self.plan.schedule.steps;
+            if self.skipped >= MOST_SKIPPED || (is_last && self.skipped > 0) {
+                return Err(self.diverged());
+            }
+            // Here, and not after the step, so that a run stopped while validating resumes with that.
+            let is_due = self.progress.validated < step
+                && (is_last || step.is_multiple_of(self.plan.eval_every));
+            let was_cut_short = match task.validation().filter(|_| is_due) {
+                Some(batches) => self.validate(batches, display)?.is_break(),
+                None => false,
+            };
+            let is_stopping = was_cut_short || (!is_last && display.should_stop());
+            if is_stopping || self.is_save_due(is_last) {
+                self.save()?;
+            }
+            if is_stopping || is_last {
+                break is_stopping;
+            }
+            self.step(display)?;
+        };
+        if !is_interrupted && self.progress.best.is_none() {
+            task.export(self.team.model(), &self.run.model_folder())?;
+        }
+        let Progress { step, last_loss: loss, best, .. } = self.progress.clone();
+        let tokens_per_second = (self.tokens > 0).then(|| self.tokens as f64 / self.seconds);
+        Ok(Outcome { step, is_interrupted, loss, best, tokens_per_second })
+    }
+
+    fn step(&mut self, display: &mut Display) -> Result<()> {
+        let (started, done) = (Instant::now(), self.progress.step);
+        let rate = self.plan.schedule.rate(done);
+        let report =
+            self.team.step(self.task.training(), done, self.plan.seed, &self.plan.optimizer, rate);
+        let (loss, seconds) = (report.totals.mean_loss(), started.elapsed().as_secs_f64());
+
+        self.progress.step += 1;
+        self.progress.last_loss = Some(loss);
+        self.skipped = if report.is_applied { 0 } else { self.skipped + 1 };
+        self.tokens += report.totals.tokens;
+        self.seconds += seconds;
+        let mut line = json!({
+            "split": "train",
+            "step": self.progress.step,
+            "loss": loss,
+            "lr": rate,
+            "grad_norm": report.gradient_norm,
+            "tokens": report.totals.tokens,
+            "seconds": seconds,
+        });
+        if !report.is_applied {
+            line["skipped"] = json!(true);
+        }
+        display.step(self.progress.step, &report, rate, seconds);
+        self.run.log(&line)
+    }
+
+    fn validate(
+        &mut self,
+        batches: &dyn Batches<T::Model>,
+        display: &mut Display,
+    ) -> Result<ControlFlow<()>> {
+        let step = self.progress.step;
+        display.start_validation(batches.count());
+        let totals = self.team.evaluate(batches, |done| {
+            display.validating(done, batches.count());
+            if display.should_stop() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        let Some(totals) = totals else { return Ok(ControlFlow::Break(())) };
+        self.run.log_scores("valid", step, self.task.scores(), &totals)?;
+
+        let (by, value) = (self.plan.best_by, (self.plan.best_by.of)(&totals));
+        let to_beat = self.progress.best.as_ref().and_then(|best| best.scores.get(by.name));
+        let beats = |&best: &f64| if by.higher_is_better { value > best } else { value < best };
+        let is_best = value.is_finite() && to_beat.is_none_or(beats);
+        if is_best {
+            self.task.export(self.team.model(), &self.run.model_folder())?;
+            let scores =
+                self.task.scores().iter().map(|score| (score.name.into(), (score.of)(&totals)));
+            // JSON has no infinity, which a perplexity can reach.
+            self.progress.best = Some(Best {
+                step,
+                scores: scores.filter(|(_, value)| value.is_finite()).collect(),
+            });
+        }
+        self.progress.validated = step;
+        display.validated(step, batches.count(), &totals, is_best);
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn is_save_due(&self, is_last: bool) -> bool {
+        // After a skipped step the weights are suspect, and must not displace a good checkpoint.
+        let has_news = self.progress.step > self.last_save.0 && self.skipped == 0;
+        has_news
+            && match self.plan.saving {
+                Saving::Timed(period) => is_last || self.last_save.1.elapsed() >= period,
+                Saving::Every(steps) => is_last || self.progress.step.is_multiple_of(steps),
+                Saving::Never => false,
+            }
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let step = self.progress.step;
+        self.last_save = (step, Instant::now());
+        self.progress.metrics_bytes = self.run.sync_metrics()?;
+        checkpoint::save(&self.run.checkpoint_path(step), &*self.task, &self.team, &self.progress)?;
+        self.run.keep_checkpoints(self.plan.keep)
+    }
+
+    fn diverged(&self) -> Error {
+        Error::Failure(format!(
+            "the loss or its gradient has not been finite since step {}. Those updates were not applied, and the checkpoints in {} are kept. Train again with a lower lr, a longer warmup or a clip.",
+            self.progress.step + 1 - self.skipped,
+            self.run.folder().display()
+        ))
+    }
+}
