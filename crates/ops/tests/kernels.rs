@@ -153,6 +153,16 @@ proptest! {
     }
 
     #[test]
+    fn newest(lanes in 1..4usize, old in 0..40usize, new in 1..40usize, width in 1..20usize, keep in 0..90usize) {
+        let [kernel, reference] = [Pass::evaluation(), Pass::evaluation().with_references()].map(|pass| {
+            let old = (old > 0).then(|| normal(1, [lanes, old, width], 1.0));
+            let kept = newest_rows(old, normal(2, [lanes, new, width + 3], 1.0), 2..width + 2, keep, &pass);
+            kept.map(|rows| (rows.dims(), values(rows)))
+        });
+        prop_assert_eq!(kernel, reference);
+    }
+
+    #[test]
     fn cross_entropy(rows in 1..60usize, width in 1..50usize, first in 1..900usize, second in 0..4usize) {
         check_cross_entropy(rows, width, first, second);
     }

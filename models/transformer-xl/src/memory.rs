@@ -40,17 +40,3 @@ impl Memory {
         self.layers.first().map_or(0, |layer| layer.dims()[1])
     }
 }
-
-/// The last `keep` rows of `old` followed by `new`.
-pub(crate) fn newest(old: Option<Tensor<3>>, new: Tensor<3>, keep: usize) -> Option<Tensor<3>> {
-    let last = |rows: Tensor<3>, keep: usize| {
-        let len = rows.dims()[1];
-        (keep > 0).then(|| rows.narrow(1, len.saturating_sub(keep), keep.min(len)))
-    };
-    let old = old.and_then(|old| last(old, keep.saturating_sub(new.dims()[1])));
-    let new = last(new.without_autodiff(), keep)?;
-    Some(match old {
-        Some(old) => Tensor::cat(vec![old, new], 1),
-        None => new,
-    })
-}

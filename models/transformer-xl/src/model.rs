@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
-use kiln_ops::{Dropout, LayerNorm, Linear, Pass, RelativeAttention, Weight, scale_and_drop};
+use kiln_ops::{
+    Dropout, LayerNorm, Linear, Pass, RelativeAttention, Weight, newest_rows, scale_and_drop,
+};
 
 use crate::adaptive::AdaptiveWords;
-use crate::memory::newest;
 use crate::positions::Sinusoids;
 use crate::tensors::Layout;
 use crate::{Config, Memory, Reach};
@@ -134,12 +135,11 @@ impl TransformerXl {
                 window: reach.same_length.then_some(reach.mem_len),
                 dropout: rows.dropout(Site::AttentionWeights.number(index), dropatt),
             };
-            let seen = if next.is_projected {
-                qkv.clone().narrow(2, width, 2 * width)
-            } else {
-                by_lane(x.clone())
+            let (seen, columns) = match next.is_projected {
+                true => (qkv.clone(), width..3 * width),
+                false => (by_lane(x.clone()), 0..d),
             };
-            next.layers.extend(newest(remembered, seen, reach.mem_len));
+            next.layers.extend(newest_rows(remembered, seen, columns, reach.mem_len, pass));
 
             let attended = Linear::new(&layer.output).apply(attention.apply(qkv, pass), pass);
             x = layer.attention_norm.add_and_norm(

@@ -3,6 +3,9 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+/// How far a loop that walks down a matrix prefetches.
+pub(crate) const ROWS_AHEAD: usize = 16;
+
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a, T> {
     values: &'a [T],
@@ -24,6 +27,18 @@ impl<'a, T> Matrix<'a, T> {
     #[inline(always)]
     pub(crate) fn row(&self, row: usize) -> &'a [T] {
         &self.values[row * self.stride..][..self.columns]
+    }
+
+    /// Asks the cache for the values at a place, which may be beyond the view. The CPU foresees
+    /// reads along a row by itself, but not short ones down a column.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, row: usize, column: usize) {
+        let _place = self.values.as_ptr().wrapping_add(row * self.stride + column);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 CPU has the instruction, which cannot fault at any address.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_place.cast());
+        }
     }
 
     pub(crate) fn block(&self, rows: Range<usize>, columns: Range<usize>) -> Self {

@@ -6,6 +6,7 @@ mod buffer;
 pub(crate) mod cross_entropy;
 pub(crate) mod dropout;
 pub(crate) mod gather;
+pub(crate) mod history;
 pub(crate) mod linear;
 mod matmul;
 mod matrix;

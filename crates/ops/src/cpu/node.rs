@@ -181,7 +181,7 @@ pub(super) struct InPlace<'a> {
 }
 
 /// The values of a CPU tensor outside autodiff.
-pub(crate) fn values_of(tensor: Tensor<1>) -> Values {
+pub(crate) fn values_of<const D: usize>(tensor: Tensor<D>) -> Values {
     Values::new(tensor.try_into_primitive::<Flex>().expect("a CPU tensor outside autodiff"))
 }
 

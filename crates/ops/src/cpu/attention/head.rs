@@ -5,9 +5,16 @@ use std::ops::Range;
 use super::{BLOCK_QUERIES, Block, Inputs, Sizes};
 use crate::cpu::buffer::Buffer;
 use crate::cpu::matmul::{Left, Right, Source, Word, Write, multiply};
-use crate::cpu::matrix::{Matrix, MatrixMut};
+use crate::cpu::matrix::{Matrix, MatrixMut, ROWS_AHEAD};
 use crate::cpu::rows::copy;
 use crate::cpu::simd::{Element, LANES, Vector, steps, vectorized};
+
+#[inline(always)]
+fn prefetch_ahead<T>(head: &Matrix<T>, row: usize) {
+    for column in steps(head.columns + LANES) {
+        head.prefetch(row + ROWS_AHEAD, column);
+    }
+}
 
 /// Rows of one head's width, padded with zeros to whole vectors.
 pub(super) struct Padded<T> {
@@ -28,6 +35,7 @@ impl<T: Element> Padded<T> {
         let mut rows = padded.values.chunks_exact_mut(padded.stride);
         vectorized!(|V| for part in parts {
             for (row, to) in (0..part.rows).zip(&mut rows) {
+                prefetch_ahead(part, row);
                 copy::<V, T, T>(part.row(row), to);
             }
         });
@@ -40,6 +48,7 @@ impl<T: Element> Padded<T> {
         let scale = (sizes.h as f32).sqrt().recip();
         vectorized!(
             |V| for (row, to) in padded.values.chunks_exact_mut(padded.stride).enumerate() {
+                prefetch_ahead(&queries, row);
                 for i in steps(bias.len()) {
                     ((V::load(&queries.row(row)[i..]) + V::load(&bias[i..])) * V::splat(scale))
                         .store(&mut to[i..]);

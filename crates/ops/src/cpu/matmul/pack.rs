@@ -8,7 +8,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::cpu::buffer::Buffer;
-use crate::cpu::matrix::Matrix;
+use crate::cpu::matrix::{Matrix, ROWS_AHEAD};
 use crate::cpu::simd::{Element, LANES, Vector, steps, vectorized};
 
 /// What a word holds.
@@ -66,10 +66,18 @@ impl<T: Element> Source<'_, T> {
     }
 }
 
-/// Words `first..first + 16` of a row.
+/// Words `first..first + 16` of row `index`.
 #[inline(always)]
-fn words_along<V: Vector, T: Element>(row: &[T], first: usize, word: Word) -> V {
+fn words_along<V: Vector, T: Element>(
+    from: &Matrix<T>,
+    index: usize,
+    first: usize,
+    word: Word,
+) -> V {
+    let row = from.row(index);
+    from.prefetch(index + ROWS_AHEAD, word.values() * first);
     if V::HAS_PAIRS && word == Word::Pair {
+        from.prefetch(index + ROWS_AHEAD, 2 * first + LANES);
         let rest = &row[2 * first..];
         V::pairs_along(V::load(rest), V::load(&rest[LANES.min(rest.len())..]))
     } else {
@@ -85,7 +93,9 @@ fn words_across<V: Vector, T: Element>(
     first: usize,
     word: Word,
 ) -> V {
+    from.prefetch(word.values() * (index + ROWS_AHEAD), first);
     if V::HAS_PAIRS && word == Word::Pair {
+        from.prefetch(2 * (index + ROWS_AHEAD) + 1, first);
         let has_odd = 2 * index + 1 < from.rows;
         let odd = if has_odd { V::load(&from.row(2 * index + 1)[first..]) } else { V::zero() };
         V::pairs_across(V::load(&from.row(2 * index)[first..]), odd)
@@ -152,7 +162,7 @@ pub(crate) fn pack_rows<T: Element>(source: Source<T>, word: Word, out: &mut [f3
         Source::Rows(from) => {
             for line in 0..lines {
                 for first in steps(words) {
-                    words_along::<V, T>(from.row(line), first, word)
+                    words_along::<V, T>(&from, line, first, word)
                         .store(&mut out[line * stride + first..]);
                 }
             }
@@ -221,7 +231,7 @@ fn pack_panels<T: Element>(source: Source<T>, word: Word, out: &mut [f32]) {
                     let mut square = [V::zero(); LANES];
                     for (i, vector) in square.iter_mut().enumerate() {
                         if line + i < lines {
-                            *vector = words_along(from.row(line + i), first, word);
+                            *vector = words_along(&from, line + i, first, word);
                         }
                     }
                     for (i, vector) in V::transpose(square).iter().enumerate() {

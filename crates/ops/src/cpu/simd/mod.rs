@@ -222,6 +222,14 @@ impl Iterator for Steps {
     }
 }
 
+/// Makes a closure `FnOnce` alone. One that is also `Fn` is called through a shim, which does not
+/// inherit `#[inline(always)]` and so is compiled without the entry point's features.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn called_once<R, F: FnOnce() -> R>(kernel: F) -> F {
+    kernel
+}
+
 macro_rules! compiled_for {
     ($name:ident, $features:literal) => {
         #[cfg(target_arch = "x86_64")]
@@ -241,7 +249,7 @@ compiled_for!(with_avx512_bf16, "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
 macro_rules! vectorized {
     (@arm $entry:ident, $vector:ident = $type:ty, $body:expr) => {{
         type $vector = $type;
-        let kernel = std::convert::identity(
+        let kernel = $crate::cpu::simd::called_once(
             #[inline(always)]
             || $body,
         );
