@@ -14,7 +14,8 @@ const REPEATS: usize = 4;
 /// The `split` of the song, which is always the same. Splits share no verse.
 pub fn song(split: Split) -> Result<Text> {
     let (seed, verses) = match split {
-        Split::Train => (1, 8000),
+        // An odd count, so that lanes start at different places in their verses.
+        Split::Train => (1, 8009),
         Split::Valid => (2, 200),
         Split::Test => (3, 200),
     };
