@@ -1,0 +1,91 @@
+//! A run is the same on any devices.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::support::{Sandbox, assert_close, number};
+
+/// Trains on one CPU and with `placement`, and compares all that both runs measured.
+fn assert_same_run(settings: &str, placement: &str) {
+    let sandbox = Sandbox::new();
+    sandbox.train_tiny("one", settings);
+    sandbox.train_tiny("many", &format!("{settings} {placement}"));
+    for (split, field) in
+        [("train", "loss"), ("train", "tokens"), ("valid", "loss"), ("test", "loss")]
+    {
+        let [one, many] = ["one", "many"].map(|run| sandbox.metric(run, split, field));
+        assert_close(&many, &one, 1e-4, &format!("{settings} {placement}: {split} {field}"));
+    }
+}
+
+#[test]
+fn three_devices_give_the_losses_of_one_with_every_optimizer() {
+    for optimizer in ["adam", "adamw", "lamb", "sgd"] {
+        assert_same_run(&format!("optimizer={optimizer} weight_decay=0.1"), "devices=cpu,cpu,cpu");
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 12, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn any_cut_of_the_batch_gives_the_same_run(
+        shares in proptest::collection::vec(0..5u8, 0..8),
+        batch in 1..12,
+        micro_batch in 1..5,
+    ) {
+        let devices = ",cpu".repeat(shares.len());
+        let shares: String = shares.iter().map(|share| format!(",{share}")).collect();
+        let placement = format!("devices=cpu{devices} shares=1{shares} micro_batch={micro_batch}");
+        assert_same_run(&format!("batch={batch}"), &placement);
+    }
+}
+
+#[test]
+fn threads_do_not_change_a_bit() {
+    let sandbox = Sandbox::new();
+    for threads in ["1", "3"] {
+        let mut train = sandbox.command(&format!("train tiny.toml out={threads}"));
+        assert!(train.env("RAYON_NUM_THREADS", threads).output().unwrap().status.success());
+    }
+    assert!(sandbox.read("1/model/model.safetensors") == sandbox.read("3/model/model.safetensors"));
+}
+
+#[test]
+fn the_list_of_devices_accounts_for_every_backend() {
+    let listing = Sandbox::new().run("devices");
+    let found = listing["devices"].as_array().unwrap();
+    for backend in ["cuda", "wgpu", "cpu"] {
+        let is_found = found.iter().any(|one| one["name"].as_str().unwrap().starts_with(backend));
+        assert_ne!(is_found, listing["unavailable"][backend].is_string(), "{listing}");
+    }
+    let is_left_out = listing["unavailable"]["cuda"].to_string().contains("built without");
+    assert_eq!(is_left_out, !cfg!(feature = "cuda"));
+}
+
+#[test]
+fn evaluation_counts_each_token_once_on_more_devices_than_lanes() {
+    let sandbox = Sandbox::new();
+    sandbox.train_tiny("run", "");
+    let [one, five] =
+        ["cpu", "cpu,cpu,cpu,cpu,cpu"].map(|list| sandbox.run(&format!("eval run devices={list}")));
+    assert_eq!(one["tokens"], five["tokens"]);
+    assert_close(&[number(&five["loss"])], &[number(&one["loss"])], 1e-6, "loss");
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+#[ignore = "needs a GPU, or a software Vulkan driver such as lavapipe"]
+fn wgpu_gives_the_losses_of_the_cpu_alone_and_beside_it() {
+    let sandbox = Sandbox::new();
+    let [cpu, wgpu, mixed] = ["cpu", "wgpu", "wgpu,cpu"].map(|devices| {
+        // Both lists give the GPU four lanes at a time, so its kernels are compiled once.
+        sandbox.run(&format!(
+            "train demo devices={devices} precision=f32 batch=8 micro_batch=4 steps=6 warmup=0 \
+             eval_every=0 out={devices}"
+        ));
+        sandbox.metric(devices, "train", "loss")
+    });
+    assert_close(&wgpu, &cpu, 1e-4, "wgpu");
+    assert_close(&mixed, &cpu, 1e-4, "wgpu,cpu");
+}

@@ -1,0 +1,168 @@
+//! A scratch folder to run `kiln` in, and ways to read what it left there.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A model of odd sizes with every part in use, which trains a step in a millisecond.
+const TINY: &str = r#"
+data = "corpus"
+devices = "cpu"
+precision = "f32"
+batch = 7
+seq_len = 9
+mem_len = 13
+steps = 20
+lr = 3e-3
+dropout = 0.2
+eval_every = 10
+eval.batch = 3
+
+[arch]
+n_layer = 2
+d_model = 18
+d_embed = 20
+n_head = 3
+d_head = 5
+d_inner = 37
+cutoffs = [10, 25, 5000]
+div_val = 2
+same_length = false
+"#;
+
+/// `lines` lines in which each word tends to follow the one before, so that there is much to learn.
+pub fn text(seed: u32, lines: u32) -> String {
+    let line = |line: u32| {
+        let start = kiln_ops::random::draw(seed, line);
+        let words = (0..start % 13).map(|at| format!("é{}", (start / 13 % 40 + at) % 40));
+        words.collect::<Vec<_>>().join(" ") + "\n"
+    };
+    (0..lines).map(line).collect()
+}
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+/// Holds the recipe `tiny.toml`, its `corpus/`, and caches of its own.
+pub struct Sandbox {
+    folder: TempDir,
+    hub: Option<String>,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        let sandbox = Self { folder: tempfile::tempdir().unwrap(), hub: None };
+        sandbox.write("tiny.toml", TINY);
+        for (seed, split, lines) in [(1, "train", 150), (2, "valid", 30), (3, "test", 30)] {
+            sandbox.write(&format!("corpus/wiki.{split}.tokens"), text(seed, lines));
+        }
+        sandbox
+    }
+
+    /// With the outside data, which is beside the repository, as `shared/`.
+    #[cfg(unix)]
+    pub fn with_shared() -> Self {
+        let (sandbox, shared) = (Self::new(), repository().join("../shared"));
+        assert!(shared.is_dir(), "this test needs {}", shared.display());
+        std::os::unix::fs::symlink(shared, sandbox.path("shared")).unwrap();
+        sandbox
+    }
+
+    /// Without this, the hub is switched off.
+    pub fn with_hub(endpoint: &str) -> Self {
+        Self { hub: Some(endpoint.into()), ..Self::new() }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap_or_else(|cause| panic!("{name}: {cause}"))
+    }
+
+    /// The names in a folder, sorted.
+    pub fn list(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).unwrap();
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// `kiln`, with the words of `line` as its arguments.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_kiln"));
+        command.args(line.split_whitespace()).current_dir(self.folder.path());
+        command.env("KILN_CACHE", self.path("cache")).env("HF_HOME", self.path("hf"));
+        for inherited in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_HUB_OFFLINE"] {
+            command.env_remove(inherited);
+        }
+        match &self.hub {
+            Some(endpoint) => command.env("HF_ENDPOINT", endpoint).env("NO_PROXY", "127.0.0.1"),
+            None => command.env("HF_HUB_OFFLINE", "1"),
+        };
+        command
+    }
+
+    /// The JSON result of a command that succeeds.
+    pub fn run(&self, line: &str) -> Value {
+        let output = self.command(line).arg("--json").output().unwrap();
+        assert!(output.status.success(), "kiln {line}\n{}", stderr(&output));
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+
+    /// Asserts that a command ends with `status`, and with an error that has each of `parts`.
+    pub fn fails(&self, line: &str, status: i32, parts: &[&str]) {
+        let output = self.command(line).output().unwrap();
+        let messages = stderr(&output);
+        assert_eq!(output.status.code(), Some(status), "kiln {line}\n{messages}");
+        let (_, error) = messages.split_once("error: ").expect(&messages);
+        for part in parts {
+            assert!(error.contains(part), "kiln {line}\n{part:?} is not in: {error}");
+        }
+    }
+
+    /// The `field` of each line of `split` in a run's `metrics.jsonl`.
+    pub fn metric(&self, run: &str, split: &str, field: &str) -> Vec<f64> {
+        let text = String::from_utf8(self.read(&format!("{run}/metrics.jsonl"))).unwrap();
+        let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        lines.filter(|line| line["split"] == split).map(|line| number(&line[field])).collect()
+    }
+
+    /// Trains `tiny.toml` in the folder `run`, and returns the loss of each step.
+    pub fn train_tiny(&self, run: &str, changes: &str) -> Vec<f64> {
+        self.run(&format!("train tiny.toml out={run} {changes}"));
+        self.metric(run, "train", "loss")
+    }
+}
+
+pub fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+#[track_caller]
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+pub fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+#[track_caller]
+pub fn assert_close(actual: &[f64], expected: &[f64], tolerance: f64, what: &str) {
+    assert!(!expected.is_empty() && actual.len() == expected.len(), "{what}: lengths differ");
+    for (index, (a, b)) in actual.iter().zip(expected).enumerate() {
+        assert!((a - b).abs() <= tolerance, "{what}, value {index}: {a} is not {b}");
+    }
+}
