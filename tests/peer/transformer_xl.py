@@ -64,7 +64,9 @@ def score(folder: str, words: str, text: str, protocol: str) -> None:
     memory = [torch.zeros(0, batch, model.config.d_model)] * model.config.n_layer
     total = 0.0
     with torch.no_grad():
-        for segment, wanted in zip(inputs.split(seq_len, 1), targets.split(seq_len, 1), strict=True):
+        for segment, wanted in zip(
+            inputs.split(seq_len, 1), targets.split(seq_len, 1), strict=True
+        ):
             output = model(segment, mems=memory)
             memory = output.mems
             total -= output.prediction_scores.gather(2, wanted[..., None]).double().sum().item()
