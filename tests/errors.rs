@@ -37,6 +37,8 @@ fn a_wrong_setting() {
     sandbox.fails("resume corpus", 2, &["corpus is not a run"]);
     sandbox.write("typo.toml", "[arch]\nn_layers = 2");
     sandbox.fails("train typo.toml", 2, &["typo.toml", "`arch.n_layer`"]);
+    sandbox.write("empty.toml", "");
+    sandbox.fails("train empty.toml", 2, &["empty.toml has no settings"]);
     sandbox.write("broken.toml", "batch = 2\nlr =");
     sandbox.fails("train broken.toml", 2, &["broken.toml", "line 2"]);
 }
@@ -75,9 +77,12 @@ fn a_wrong_model() {
     let cases: &[(&str, &[&str])] = &[
         ("model=run arch.d_inner=40", &["CoreNet.0.weight is [37, 18]", "[40, 18]"]),
         ("model=run arch.n_layer=3", &["no tensor transformer.layers.2"]),
+        ("model=run arch.n_layer=1", &["more layers than n_layer"]),
         ("model=run vocab=few.txt", &["2 words", "vocab="]),
     ];
     assert_refused(&sandbox, cases);
+    sandbox.fails("eval run/model", 2, &["kiln eval RECIPE model=run/model"]);
+    sandbox.fails("train run", 2, &["kiln resume run"]);
 
     let weights = sandbox.read("run/model/model.safetensors");
     for kept in [0, 5, 100, weights.len() - 1] {

@@ -54,9 +54,10 @@ fn transformers_loads_what_kiln_trained() {
 #[ignore = "needs Python with tests/peer/requirements.txt"]
 fn kiln_loads_pytorch_files_with_a_pickled_vocabulary() {
     let sandbox = Sandbox::new();
-    // The second has the public model's words and clusters, so its pickle is as large.
+    // The last has the public model's words and clusters, so its pickle is as large.
     let cases = [
         ("saved", 90, json!({ "cutoffs": [20, 50], "div_val": 1, "untie_r": false })),
+        ("zipped", 1001, json!({ "cutoffs": [100], "div_val": 2 })),
         ("converted", 267_735, json!({ "cutoffs": [20_000, 40_000, 200_000], "div_val": 2 })),
     ];
     for (form, size, mut config) in cases {

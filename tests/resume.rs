@@ -61,11 +61,35 @@ fn a_damaged_checkpoint_is_reported_and_the_one_before_used() {
 }
 
 #[test]
-fn a_run_with_no_checkpoint_starts_again() {
+fn a_run_with_no_checkpoint_starts_again_and_keeps_its_model() {
     let sandbox = whole_and_cut("");
     std::fs::remove_dir_all(sandbox.path("cut/checkpoints")).unwrap();
+    let results = |folder: &str| {
+        ["model/model.safetensors", "metrics.jsonl"]
+            .map(|name| sandbox.read(&format!("{folder}/{name}")))
+    };
+    let before = results("cut");
     sandbox.run("resume cut");
     assert_identical(&sandbox);
+    assert!(results("cut/before-restart-1") == before);
+}
+
+#[test]
+fn a_run_resumed_without_evaluation_ends_with_its_last_weights() {
+    let sandbox = whole_and_cut("");
+    sandbox.run("resume cut eval_every=0");
+    sandbox.train_tiny("never", "steps=40 eval_every=0");
+    let weights = |run| sandbox.read(&format!("{run}/model/model.safetensors"));
+    assert!(weights("cut") == weights("never"));
+}
+
+#[test]
+fn a_closed_pipe_does_not_end_a_run() {
+    let (sandbox, (reader, writer)) = (Sandbox::new(), std::io::pipe().unwrap());
+    drop(reader);
+    let mut command = sandbox.command("train tiny.toml out=run steps=40");
+    assert!(command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().success());
+    assert!(sandbox.path(&format!("run/{LAST}")).exists());
 }
 
 #[test]
@@ -107,6 +131,7 @@ fn a_signal_stops_a_run_and_one_command_continues_it() {
     for (line, name, status) in [
         (&*start, "INT", Some(130)),
         ("resume cut", "TERM", Some(130)),
+        ("resume cut", "HUP", Some(130)),
         ("resume cut", "KILL", None),
     ] {
         let (enough, mut command) = (logged() + 10_000, sandbox.command(line));

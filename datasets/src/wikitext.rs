@@ -61,7 +61,7 @@ impl WikiText {
             let file = format!("{}-v1/{}", self.name(), shard_name(split, shard, shards));
             let missing = || {
                 format!(
-                    "{file} of {REPOSITORY} is not cached, and the hub is switched off or does not have it."
+                    "{file} of {REPOSITORY} is not cached, and the hub is switched off (HF_HUB_OFFLINE) or does not have it (check HF_ENDPOINT)."
                 )
             };
             repository.fetch(&file)?.ok_or_else(|| Error::Failure(missing()))

@@ -21,8 +21,9 @@ def read_words(path: str) -> list[str]:
 
 
 def make(folder: str, words: str, form: str, config: str) -> None:
-    """`form` is "saved" for what save_pretrained writes, or "converted" for the files of
-    transformers' conversion script, which made the public model."""
+    """`form` is "saved" for what save_pretrained writes, "converted" for the files of
+    transformers' conversion script, which made the public model, or "zipped" for the same
+    files from a later PyTorch."""
     torch.manual_seed(0)
     vocabulary = read_words(words)
     model = TransfoXLLMHeadModel(TransfoXLConfig(vocab_size=len(vocabulary), **json.loads(config)))
@@ -45,7 +46,7 @@ def make(folder: str, words: str, form: str, config: str) -> None:
         "sym2idx": OrderedDict((word, index) for index, word in enumerate(misread)),
     }
     for name, value in [("pytorch_model.bin", model.state_dict()), ("vocab.bin", tokenizer)]:
-        torch.save(value, Path(folder, name), _use_new_zipfile_serialization=False)
+        torch.save(value, Path(folder, name), _use_new_zipfile_serialization=form == "zipped")
 
 
 def score(folder: str, words: str, text: str, protocol: str) -> None:

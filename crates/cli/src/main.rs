@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use kiln_hub::{Error, Result};
+use kiln_hub::{Error, Result, note};
 
 use crate::report::Report;
 
@@ -92,7 +92,7 @@ fn main() -> ExitCode {
         Ok(Ok(false)) => 0,
         Ok(Ok(true)) => 130,
         Ok(Err(error)) => {
-            eprintln!("error: {error}");
+            note!("error: {error}");
             if matches!(error, Error::Input(_)) { 2 } else { 1 }
         }
         // The panic has printed its own message.

@@ -8,7 +8,7 @@ use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::{Error, Result};
+use crate::{Error, Result, note};
 
 /// A model or a data set on the hub.
 #[derive(Clone, Debug)]
@@ -95,11 +95,7 @@ impl ProgressHandler for Bar {
                 self.bar.set_length(*total_bytes);
                 self.bar.set_message(self.file.clone());
                 if !std::io::stderr().is_terminal() {
-                    eprintln!(
-                        "downloading {} ({})",
-                        self.file,
-                        indicatif::HumanBytes(*total_bytes)
-                    );
+                    note!("downloading {} ({})", self.file, indicatif::HumanBytes(*total_bytes));
                 }
             }
             DownloadEvent::Progress { files } => {

@@ -9,7 +9,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use crate::{Error, Result, refuse};
 
 /// The largest file that is read whole: a configuration, a recipe or a word list.
-const LARGEST_WHOLE_FILE: u64 = 256 << 20;
+pub(crate) const LARGEST_WHOLE_FILE: u64 = 256 << 20;
 
 /// The suffix of a file that is still being written.
 const PARTIAL: &str = "partial";

@@ -61,7 +61,7 @@ impl Folder {
     pub fn config(&self) -> Result<Map<String, Value>> {
         let Some(path) = self.file("config.json")? else {
             refuse!(
-                "no config.json was found for {self}. Name a model's folder, a run that has a model/, or a model on the hub."
+                "no config.json was found for {self}. Name a model's folder, a run that has a model/, or a model on the hub (with HF_HUB_OFFLINE set, one that is cached)."
             );
         };
         serde_json::from_str(&files::read_text(&path)?)

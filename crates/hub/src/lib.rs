@@ -8,6 +8,8 @@ mod download;
 mod error;
 pub mod files;
 mod folder;
+mod note;
+mod pickle;
 mod vocabulary;
 mod weights;
 

@@ -3,9 +3,8 @@
 use std::path::Path;
 
 use foldhash::HashMap;
-use pytorch_reader::{PickleValue, PytorchReader};
 
-use crate::{Error, Folder, Result, files, refuse};
+use crate::{Error, Folder, Result, files, pickle, refuse};
 
 /// The word that ends every line.
 pub const END_OF_LINE: &str = "<eos>";
@@ -82,16 +81,8 @@ impl Vocabulary {
 
     /// The `idx2sym` list of a pickled `TransfoXLTokenizer`. The pickle is parsed, never run.
     fn from_pickle(path: &Path) -> Result<Self> {
-        let list = PytorchReader::read_pickle_data(path, Some("idx2sym"))
-            .map_err(|cause| Error::damaged(path, cause))?;
-        let text = |item| if let PickleValue::String(word) = item { Some(word) } else { None };
-        let words: Option<Vec<_>> = if let PickleValue::List(items) = list {
-            items.into_iter().map(text).collect()
-        } else {
-            None
-        };
-        let words =
-            words.ok_or_else(|| Error::damaged(path, "its idx2sym is not a list of words"))?;
+        let words = pickle::strings(&files::map(path)?, "idx2sym")
+            .ok_or_else(|| Error::damaged(path, "it has no idx2sym list of words"))?;
         // transformers converted Python 2's UTF-8 bytes as if they were Latin-1. Real Latin-1 text
         // is all but never valid UTF-8, so if every word is, that is what happened.
         let restore = |word: &String| {

@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use kiln_hub::{files, refuse};
+use kiln_hub::{files, note, refuse};
 use serde_json::{Value, json};
 
 use crate::{Checkpoint, Error, Result, Score, Totals};
@@ -60,7 +60,7 @@ impl Run {
             [run.checkpoints_folder(), run.model_folder()].iter().flat_map(|folder| entries(folder))
         {
             if files::is_fragment(&path) {
-                eprintln!("removing {}, which was never finished", path.display());
+                note!("removing {}, which was never finished", path.display());
                 fs::remove_file(&path).map_err(|cause| Error::writing(&path, cause))?;
             }
         }
@@ -118,7 +118,7 @@ impl Run {
         for path in self.checkpoints() {
             match Checkpoint::open(&path)? {
                 Ok(checkpoint) => return Ok(Some(checkpoint)),
-                Err(damage) => eprintln!("setting {} aside as damaged: {damage}", path.display()),
+                Err(damage) => note!("setting {} aside as damaged: {damage}", path.display()),
             }
             fs::rename(&path, path.with_added_extension("damaged"))
                 .map_err(|cause| Error::writing(&path, cause))?;
@@ -158,6 +158,22 @@ impl Run {
     /// Makes the lines so far last, and returns their length.
     pub(crate) fn sync_metrics(&self) -> Result<u64> {
         self.with_metrics(|file| file.sync_data().and_then(|()| Ok(file.metadata()?.len())))
+    }
+
+    /// Moves `model/` and a copy of the metrics into a new folder. With no checkpoint they are all
+    /// that is left of the training so far, and starting again would overwrite them.
+    pub(crate) fn set_results_aside(&self) -> Result<()> {
+        if !self.model_folder().exists() {
+            return Ok(());
+        }
+        let mut names = (1..).map(|number| self.folder.join(format!("before-restart-{number}")));
+        let aside = names.find(|path| !path.exists()).expect("some number is free");
+        fs::create_dir(&aside)
+            .and_then(|()| fs::copy(self.folder.join(METRICS), aside.join(METRICS)))
+            .and_then(|_| fs::rename(self.model_folder(), aside.join("model")))
+            .map_err(|cause| Error::writing(&aside, cause))?;
+        note!("the model and metrics so far are kept in {}", aside.display());
+        Ok(())
     }
 
     /// Drops the lines of steps that will be run again.

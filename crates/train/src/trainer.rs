@@ -28,8 +28,9 @@ pub struct Outcome {
     pub tokens_per_second: Option<f64>,
 }
 
-/// Trains `team` from `checkpoint`, or from the start, to the end of `plan`. SIGINT and SIGTERM stop
-/// it after a checkpoint. `dashboard` asks for burn's dashboard, if the output is a terminal.
+/// Trains `team` from `checkpoint`, or from the start, to the end of `plan`. SIGINT, SIGTERM and
+/// SIGHUP stop it after a checkpoint. `dashboard` asks for burn's dashboard, if the output is a
+/// terminal.
 pub fn train<T: Task>(
     task: Arc<T>,
     mut team: Team<T::Model>,
@@ -38,8 +39,10 @@ pub fn train<T: Task>(
     checkpoint: Option<Checkpoint>,
     dashboard: bool,
 ) -> Result<Outcome> {
-    let progress =
-        checkpoint.map(|saved| saved.restore(&*task, &mut team)).transpose()?.unwrap_or_default();
+    let progress = match checkpoint {
+        Some(saved) => saved.restore(&*task, &mut team)?,
+        None => run.set_results_aside().map(|()| Progress::default())?,
+    };
     run.rewind_metrics(progress.metrics_bytes)?;
     let layout = display::Layout {
         done: progress.step,
@@ -112,6 +115,10 @@ impl<T: Task> Trainer<T> {
         let (loss, seconds) = (report.totals.mean_loss(), started.elapsed().as_secs_f64());
 
         self.progress.step += 1;
+        if self.task.validation().is_none() {
+            // A run that no longer validates ends with its last weights, not an earlier best.
+            self.progress.best = None;
+        }
         self.progress.last_loss = Some(loss);
         self.skipped = if report.is_applied { 0 } else { self.skipped + 1 };
         self.tokens += report.totals.tokens;
@@ -186,7 +193,7 @@ impl<T: Task> Trainer<T> {
 
     fn diverged(&self) -> Error {
         Error::Failure(format!(
-            "the loss or its gradient has not been finite since step {}. Those updates were not applied, and the checkpoints in {} are kept. Train again with a lower lr, a longer warmup or a clip.",
+            "the loss or its gradient has not been finite since step {}. Those updates were not applied, and what was saved in {} is kept. Train again with a lower lr, a longer warmup or a clip.",
             self.progress.step + 1 - self.skipped,
             self.run.folder().display()
         ))

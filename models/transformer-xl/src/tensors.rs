@@ -55,6 +55,13 @@ impl TransformerXl {
     pub fn load_as(config: &Config, folder: &Folder, device: &Device) -> Result<Self> {
         let weights = Weights::of(folder)?;
         let path = weights.path().display();
+        let layers = config.n_layer;
+        if weights.shape(&format!("transformer.layers.{layers}.dec_attn.qkv_net.weight")).is_some()
+        {
+            refuse!(
+                "{path} has more layers than n_layer, which is {layers}. Use the architecture that it was saved with."
+            );
+        }
         Builder::build(config, device, &|stored, _| {
             let Some((name, shape)) =
                 stored.names.iter().find_map(|name| Some((name, weights.shape(name)?)))

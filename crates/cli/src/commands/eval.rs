@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use kiln_datasets::{Split, Tokens};
-use kiln_hub::{Result, Vocabulary, refuse};
+use kiln_hub::{Result, Vocabulary, note, refuse};
 use kiln_train::{Batches, Purpose, Run, Team, Totals};
 use kiln_transformer_xl::TransformerXl;
 use serde_json::json;
@@ -34,8 +34,14 @@ pub fn eval(subject: &str, changes: &[String]) -> Result<Report> {
     let path = Path::new(subject);
     let is_recipe =
         RECIPES.iter().any(|(name, _)| *name == subject) && !path.join(Run::SETTINGS).exists();
-    let recipe =
-        if path.is_dir() && !is_recipe { of_run(path, &changes)? } else { Layer::recipe(subject)? };
+    let recipe = if path.is_dir() && !is_recipe {
+        of_run(path, &changes)?
+    } else {
+        Layer::recipe(subject).map_err(|error| match path.exists() {
+            true => error,
+            false => error.reworded(|cause| format!("there is no run `{subject}`, and {cause}")),
+        })?
+    };
     let mut settings = Settings::with_model(recipe, changes.clone())?;
     let Some(model) = settings.model.clone() else {
         refuse!(
@@ -48,7 +54,7 @@ pub fn eval(subject: &str, changes: &[String]) -> Result<Report> {
     let vocabulary = match corpus.given_vocabulary()? {
         Some(vocabulary) => vocabulary,
         None => {
-            eprintln!("data: {model} has no vocabulary, so one is counted from the training split");
+            note!("data: {model} has no vocabulary, so one is counted from the training split");
             corpus.counted_vocabulary(&corpus.required_text(Split::Train)?)?
         }
     };
@@ -66,7 +72,7 @@ pub fn eval(subject: &str, changes: &[String]) -> Result<Report> {
         language_model::team(language_model::model(&config, Some(model.as_ref()), 0)?, &placement)?;
 
     announce(&placement);
-    eprintln!("data: {} tokens of {}", HumanCount(tokens.count() as u64), tokens.name());
+    note!("data: {} tokens of {}", HumanCount(tokens.count() as u64), tokens.name());
     if is_given_a_file {
         settings.published.perplexity = None;
     }
@@ -167,7 +173,7 @@ fn with_progress(team: &mut Team<TransformerXl>, segments: &Segments, split: Spl
     let totals = team.evaluate(segments, |done| {
         bar.inc(1);
         if is_plain && last_line.elapsed() >= Duration::from_secs(5) {
-            eprintln!("scoring {split}: batch {done}/{}", segments.count());
+            note!("scoring {split}: batch {done}/{}", segments.count());
             last_line = Instant::now();
         }
         ControlFlow::Continue(())

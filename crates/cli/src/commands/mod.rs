@@ -6,7 +6,7 @@ mod train;
 
 use std::path::Path;
 
-use kiln_hub::{Result, refuse};
+use kiln_hub::{Result, note, refuse};
 use kiln_train::{Placement, Run};
 
 pub use self::eval::eval;
@@ -17,6 +17,12 @@ use crate::settings::Layer;
 /// The stored settings of the run in `folder`.
 fn settings_of_run(folder: &Path) -> Result<Layer> {
     let path = folder.join(Run::SETTINGS);
+    if !path.is_file() && folder.join("config.json").is_file() {
+        refuse!(
+            "{0} is a model, not a run. Score it with `kiln eval RECIPE model={0}`, or train on from it with `kiln train RECIPE model={0}`.",
+            folder.display()
+        );
+    }
     if !path.is_file() {
         refuse!(
             "{} is not a run: it has no {}. Name a folder that `kiln train` made.",
@@ -33,5 +39,5 @@ fn announce(placement: &Placement) {
         .iter()
         .map(|device| format!("{} ({})", device.name, device.description()))
         .collect();
-    eprintln!("devices: {}; {}", devices.join(", "), placement.precision().dtype().name());
+    note!("devices: {}; {}", devices.join(", "), placement.precision().dtype().name());
 }

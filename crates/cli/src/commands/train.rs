@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use indicatif::HumanCount;
 use kiln_datasets::Split;
-use kiln_hub::{Result, Vocabulary, files, refuse};
+use kiln_hub::{Result, Vocabulary, files, note, refuse};
 use kiln_train::{Batches, Checkpoint, Outcome, Placement, Plan, Purpose, Run, Task, Team};
 use kiln_transformer_xl::TransformerXl;
 use serde_json::json;
@@ -67,8 +67,8 @@ pub fn resume(folder: &Path, changes: &[String], dashboard: bool) -> Result<Repo
     let vocabulary = Vocabulary::read(&folder.join(Vocabulary::FILE))?;
     let job = Job::prepare(settings, &changes, Some(vocabulary), run.latest_checkpoint()?)?;
     match &job.checkpoint {
-        Some(checkpoint) => eprintln!("resuming after step {}", checkpoint.step()),
-        None => eprintln!("there is no complete checkpoint, so the run starts again from step 0"),
+        Some(checkpoint) => note!("resuming after step {}", checkpoint.step()),
+        None => note!("there is no complete checkpoint, so the run starts again from step 0"),
     }
     job.execute(run, dashboard)
 }
@@ -117,13 +117,13 @@ impl Job {
         })?;
         let config = language_model::architecture(&settings, changes, &splits.vocabulary)?;
         if corpus.is_synthetic() {
-            eprintln!(
+            note!(
                 "data: a seeded synthetic song, not real text: each line of random words is sung four times"
             );
         }
         let (tokens, words) =
             (HumanCount(splits.train.count() as u64), HumanCount(config.vocab_size as u64));
-        eprintln!("data: {tokens} training tokens, {words} words");
+        note!("data: {tokens} training tokens of {}, {words} words", splits.train.name());
 
         let segments = |tokens, split| {
             let segments = Segments::new(tokens, split, settings.protocol(split)?, &config)?;
@@ -145,7 +145,12 @@ impl Job {
         let start = settings.model.as_ref().filter(|_| checkpoint.is_none());
         let model = language_model::model(&config, start.map(Path::new), settings.seed)?;
         if let Some(checkpoint) = &checkpoint {
-            checkpoint.check(&task, &model)?;
+            checkpoint.check(&task, &model).map_err(|error| match changes.get("eval_every") {
+                Some(_) => error.reworded(|cause| {
+                    format!("{cause} If part of the data is held out for validation, eval_every cannot change to or from 0.")
+                }),
+                None => error,
+            })?;
             if checkpoint.step() > plan.schedule.steps {
                 refuse!(
                     "steps is {}, and the run has done {}. Set it to that or more.",
@@ -166,15 +171,16 @@ impl Job {
             &settings.resolved(&plan, placement.precision())?,
         )?;
         let parameters = settings.arch.parameters() as u64;
-        eprintln!("model: Transformer-XL, {} parameters", HumanCount(parameters));
+        note!("model: Transformer-XL, {} parameters", HumanCount(parameters));
         announce(&placement);
         let most =
             team.micro_batches(&task.train).into_iter().max().unwrap_or(1).min(settings.batch);
         let (steps, folder) =
             (HumanCount(plan.schedule.steps as u64), run.folder().display().to_string());
-        eprintln!(
+        note!(
             "training: {steps} steps of {} × {} tokens, at most {most} lanes a pass, in {folder}",
-            settings.batch, settings.seq_len
+            settings.batch,
+            settings.seq_len
         );
 
         let (task, run) = (Arc::new(task), Arc::new(run));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use kiln_datasets::{
     Cache, Split, Text, Tokens, WikiText, count_vocabulary, split_files, synthetic,
 };
-use kiln_hub::{Error, Folder, Result, Vocabulary, refuse};
+use kiln_hub::{Error, Folder, Result, Vocabulary, note, refuse};
 
 use crate::settings::{Dataset, Settings};
 
@@ -122,7 +122,7 @@ impl<'a> Corpus<'a> {
             (splits.valid, splits.test) = (read(Split::Valid)?, read(Split::Test)?);
             if splits.valid.is_none() {
                 let (rest, held_out) = splits.train.hold_out(self.settings.seed);
-                eprintln!(
+                note!(
                     "data: {} tokens are held out for validation; valid=FILE replaces them",
                     held_out.count()
                 );
@@ -137,7 +137,7 @@ pub fn tokens(text: &Text, vocabulary: &Vocabulary) -> Result<Tokens> {
     let tokens = text.tokens(vocabulary)?;
     if tokens.unlisted_share() > 0.0 {
         let percent = 100.0 * tokens.unlisted_share();
-        eprintln!(
+        note!(
             "data: {percent:.2}% of {} is outside the vocabulary, and read as <unk>",
             tokens.name()
         );

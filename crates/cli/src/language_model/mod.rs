@@ -63,7 +63,12 @@ pub fn architecture(
     vocabulary: &Vocabulary,
 ) -> Result<Config> {
     let (words, rows) = (vocabulary.words().len(), settings.arch.vocab_size);
-    if words != rows && (settings.model.is_some() || changes.get("arch.vocab_size").is_some()) {
+    if words != rows && changes.get("arch.vocab_size").is_some() {
+        refuse!(
+            "arch.vocab_size is {rows}, and the vocabulary has {words} words. Leave the key out, or pass a list of {rows} words as vocab=."
+        );
+    }
+    if words != rows && settings.model.is_some() {
         refuse!(
             "the vocabulary has {words} words, and the model's vocab_size is {rows}. Pass the model's own word list as vocab=."
         );

@@ -28,7 +28,7 @@ const EPSILON: Kind = Number(1e-15, 1.0);
 #[rustfmt::skip]
 pub const KEYS: &[Key] = &[
     key("description", Text, "what `kiln recipes` says of the recipe"),
-    key("model", Text, "hub name, Hugging Face folder or run to start from; unset: random weights"),
+    key("model", Path, "hub name, Hugging Face folder or run to start from; unset: random weights"),
     key("dataset", Choice(&["wikitext-103", "wikitext-2", "synthetic"]), "the corpus, where data is unset"),
     key("data", Path, "a folder of splits, or one file; unset: the dataset, downloaded"),
     key("valid", Path, "a validation file; unset: the data's own split, else a seeded twentieth is held out"),

@@ -21,6 +21,10 @@ impl Kind {
     /// after `key=`.
     pub fn checked(&self, value: &Value) -> Option<Value> {
         match (self, value) {
+            // A recipe file has no shell to expand this, and some shells do not after `key=`.
+            (Self::Path, Value::String(text)) if text == "~" || text.starts_with("~/") => {
+                Some(format!("{}{}", std::env::home_dir()?.to_str()?, &text[1..]).into())
+            }
             (Self::Text | Self::Path, Value::String(text)) => {
                 (!text.is_empty()).then(|| value.clone())
             }
@@ -77,7 +81,10 @@ impl fmt::Display for Kind {
             Self::Flag => write!(f, "true or false"),
             Self::Choice(choices) => write!(f, "one of {}", choices.join(", ")),
             Self::Integer(least, most) => write!(f, "a whole number from {least} to {most}"),
-            Self::Number(least, limit) => write!(f, "a number from {least:?} to below {limit:?}"),
+            Self::Number(least, limit) if *limit > 1e6 => {
+                write!(f, "a number from {least:?} to below {limit:e}")
+            }
+            Self::Number(least, limit) => write!(f, "a number from {least:?} to below {limit}"),
             Self::List(kind) => write!(f, "a list with commas, each item {kind}"),
         }
     }

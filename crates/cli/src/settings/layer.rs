@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use kiln_hub::{Error, Result, files, refuse};
+use kiln_train::Run;
 use serde::Serialize;
 use toml::{Table, Value};
 
@@ -35,13 +36,24 @@ impl Layer {
         }
         if !Path::new(name).is_file() {
             let names = RECIPES.map(|(name, _)| name);
+            let nearest = keys::nearest(name, names.into_iter());
+            let hint = if Path::new(name).join(Run::SETTINGS).exists() {
+                format!(" That is a run: continue it with `kiln resume {name}`.")
+            } else if strsim::jaro_winkler(name, nearest) > 0.7 {
+                format!(" Did you mean `{nearest}`?")
+            } else {
+                " Check the name or path.".into()
+            };
             refuse!(
-                "there is no recipe or TOML file `{name}`. Did you mean `{}`? The recipes are {}.",
-                keys::nearest(name, names.into_iter()),
+                "there is no recipe or TOML file `{name}`.{hint} The recipes are {}.",
                 names.join(", ")
             );
         }
-        Self::file(name.as_ref())
+        let layer = Self::file(name.as_ref())?;
+        if layer.0.is_empty() {
+            refuse!("{name} has no settings. Start from `kiln recipes wt103 > {name}`.");
+        }
+        Ok(layer)
     }
 
     pub fn file(path: &Path) -> Result<Self> {

@@ -17,6 +17,7 @@ use burn::train::{
     SupervisedTrainingEventProcessor, TrainLoader, TrainOutput, TrainStep, TrainingComponents,
     TrainingStrategy, ValidLoader,
 };
+use kiln_hub::note;
 
 use super::gauge::{Gauge, Readings};
 use super::signals::Signals;
@@ -132,6 +133,6 @@ pub(crate) fn within_learner<R: Send + 'static>(
     )));
 
     let (result, held_lines) = receiver.recv().expect("the learner ran the loop");
-    held_lines.iter().flatten().for_each(|line| eprintln!("{line}"));
+    held_lines.iter().flatten().for_each(|line| note!("{line}"));
     Ok(result)
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use burn::data::dataloader::Progress;
 use burn::train::{EventProcessorTraining, Interrupter, LearnerEvent, TrainingItem};
 use indicatif::HumanDuration;
+use kiln_hub::note;
 
 use self::gauge::Readings;
 use self::learner::Events;
@@ -72,7 +73,7 @@ impl Display {
         self.last_line = Some(Instant::now());
         match &mut self.held_lines {
             Some(held) => held.push(line),
-            None => eprintln!("{line}"),
+            None => note!("{line}"),
         }
     }
 

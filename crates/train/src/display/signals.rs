@@ -1,4 +1,4 @@
-//! SIGINT and SIGTERM as requests to save and stop.
+//! SIGINT, SIGTERM and SIGHUP as requests to save and stop.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -16,12 +16,29 @@ struct Flags {
 
 static FLAGS: LazyLock<std::io::Result<Flags>> = LazyLock::new(|| {
     let flags = Flags { is_raised: Arc::default(), is_idle: Arc::new(true.into()) };
-    for signal in [SIGINT, SIGTERM] {
+    for signal in [SIGINT, SIGTERM].into_iter().chain(hang_up()) {
         flag::register_conditional_default(signal, flags.is_idle.clone())?;
         flag::register(signal, flags.is_raised.clone())?;
     }
     Ok(flags)
 });
+
+/// SIGHUP, unless the process was told to outlive its terminal, as `nohup` does.
+#[allow(unsafe_code)]
+fn hang_up() -> Option<std::ffi::c_int> {
+    #[cfg(unix)]
+    {
+        // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only fills it.
+        let current = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);
+            action.sa_sigaction
+        };
+        (current != libc::SIG_IGN).then_some(libc::SIGHUP)
+    }
+    #[cfg(not(unix))]
+    None
+}
 
 /// While this lives, the signals only raise a flag.
 pub(super) struct Signals(&'static Flags);
