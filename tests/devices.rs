@@ -81,7 +81,7 @@ fn wgpu_gives_the_losses_of_the_cpu_alone_and_beside_it() {
     let [cpu, wgpu, mixed] = ["cpu", "wgpu", "wgpu,cpu"].map(|devices| {
         // Both lists give the GPU four lanes at a time, so its kernels are compiled once.
         sandbox.run(&format!(
-            "train demo devices={devices} precision=f32 batch=8 micro_batch=4 steps=6 warmup=0 \
+            "train demo devices={devices} precision=f32 batch=8 micro_batch=4 steps=20 warmup=0 \
              eval_every=0 out={devices}"
         ));
         sandbox.metric(devices, "train", "loss")

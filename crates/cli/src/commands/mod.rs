@@ -7,7 +7,7 @@ mod train;
 use std::path::Path;
 
 use kiln_hub::{Result, note, refuse};
-use kiln_train::{Placement, Run};
+use kiln_train::{Backend, Placement, Run};
 
 pub use self::eval::eval;
 pub use self::list::{devices, recipes};
@@ -40,4 +40,7 @@ fn announce(placement: &Placement) {
         .map(|device| format!("{} ({})", device.name, device.description()))
         .collect();
     note!("devices: {}; {}", devices.join(", "), placement.precision().dtype().name());
+    if placement.devices().iter().any(|device| device.backend != Backend::Cpu) {
+        note!("devices: the first batches compile and tune GPU kernels, which can take minutes");
+    }
 }

@@ -123,7 +123,7 @@ impl Job {
         }
         let (tokens, words) =
             (HumanCount(splits.train.count() as u64), HumanCount(config.vocab_size as u64));
-        note!("data: {tokens} training tokens of {}, {words} words", splits.train.name());
+        note!("data: {tokens} training tokens, {words} words, from {}", splits.train.name());
 
         let segments = |tokens, split| {
             let segments = Segments::new(tokens, split, settings.protocol(split)?, &config)?;

@@ -5,9 +5,16 @@ use burn::tensor::{Device, DeviceType};
 
 use super::{Backend, Capacity, Hardware};
 
+fn enumerate(kind: DeviceType) -> Vec<Device> {
+    // By default each thread has a stream of its own. A replica's tensors pass between its thread and
+    // the trainer's, and across WGPU streams a gradient was then sometimes read with wrong values.
+    burn_std::stream::set_policy(burn_std::stream::StreamPolicy::Single);
+    Device::enumerate(kind).into_vec()
+}
+
 #[cfg(feature = "cuda")]
 pub(super) fn cuda_devices() -> Result<Vec<Hardware>, String> {
-    let devices = Device::enumerate(DeviceType::Cuda).into_vec();
+    let devices = enumerate(DeviceType::Cuda);
     if devices.is_empty() {
         return Err("no NVIDIA driver or GPU was found".into());
     }
@@ -36,7 +43,7 @@ pub(super) fn wgpu_devices() -> Result<Vec<Hardware>, String> {
         },
         _ => SOFTWARE,
     };
-    let mut devices = Device::enumerate(DeviceType::Wgpu).into_vec();
+    let mut devices = enumerate(DeviceType::Wgpu);
     if devices.is_empty() {
         return Err("no Vulkan, Metal or DirectX device was found; install the GPU's driver".into());
     }
