@@ -6,6 +6,16 @@ use std::ops::Range;
 /// How far a loop that walks down a matrix prefetches.
 pub(crate) const ROWS_AHEAD: usize = 16;
 
+/// Asks the second-level cache for the line at `_place`, which may be any address.
+#[inline(always)]
+fn prefetch<T>(_place: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, which cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_place.cast());
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a, T> {
     values: &'a [T],
@@ -33,12 +43,7 @@ impl<'a, T> Matrix<'a, T> {
     /// reads along a row by itself, but not short ones down a column.
     #[inline(always)]
     pub(crate) fn prefetch(&self, row: usize, column: usize) {
-        let _place = self.values.as_ptr().wrapping_add(row * self.stride + column);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 CPU has the instruction, which cannot fault at any address.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_place.cast());
-        }
+        prefetch(self.values.as_ptr().wrapping_add(row * self.stride + column));
     }
 
     pub(crate) fn block(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
@@ -69,6 +74,12 @@ impl<'a, T> MatrixMut<'a, T> {
     pub(crate) fn new(values: &'a mut [T], columns: usize) -> Self {
         let rows = values.len() / columns;
         Self { start: values.as_mut_ptr(), rows, columns, stride: columns, borrow: PhantomData }
+    }
+
+    /// As [`Matrix::prefetch`].
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, row: usize, column: usize) {
+        prefetch(self.start.wrapping_add(row * self.stride + column));
     }
 
     #[inline(always)]

@@ -103,6 +103,13 @@ impl Block<'_> {
         }
         let panels = self.right.values.as_ptr().wrapping_add(column / LANES * self.right.stride);
 
+        // A weight's gradient comes from main memory, so the tile below is asked for early.
+        if self.write == Write::Add {
+            for below in row + TILE_ROWS..row + 2 * TILE_ROWS {
+                (0..VECTORS).for_each(|j| out.prefetch(below, column + j * LANES));
+            }
+        }
+
         let mut sums = [[V::zero(); VECTORS]; TILE_ROWS];
         for word in self.words.clone() {
             let mut right = [V::zero(); VECTORS];
