@@ -57,6 +57,7 @@ fn a_wrong_path_or_text() {
         ("valid=nowhere", &["valid:", "nowhere"]),
         ("vocab=nowhere", &["vocab:", "nowhere"]),
         ("model=./nowhere", &["no folder ./nowhere"]),
+        ("model=corpus/nowhere", &["no folder corpus/nowhere. Name"]),
         ("model=corpus", &["no config.json", "corpus"]),
         ("data=other", &["other has no train split", "wiki.train.tokens"]),
         ("data=empty.txt", &["empty.txt is empty", "holds text"]),
@@ -78,6 +79,7 @@ fn a_wrong_model() {
         ("model=run arch.d_inner=40", &["CoreNet.0.weight is [37, 18]", "[40, 18]"]),
         ("model=run arch.n_layer=3", &["no tensor transformer.layers.2"]),
         ("model=run arch.n_layer=1", &["more layers than n_layer"]),
+        ("model=run arch.untie_r=false", &["r_w_bias differ", "untie_r"]),
         ("model=run vocab=few.txt", &["2 words", "vocab="]),
     ];
     assert_refused(&sandbox, cases);

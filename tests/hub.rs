@@ -99,3 +99,18 @@ fn a_model_is_found_by_its_hub_name() {
     );
     sandbox.fails("eval tiny.toml model=owner/other", 2, &["owner/other"]);
 }
+
+#[test]
+fn a_cached_model_that_lacks_a_file_needs_no_hub() {
+    let origin = Sandbox::new();
+    origin.train_tiny("run", "");
+    let served = |name| {
+        (format!("/owner/tiny/resolve/main/{name}"), origin.read(&format!("run/model/{name}")))
+    };
+    let hub = Hub::serve(["config.json", "model.safetensors"].map(served).into());
+    let sandbox = Sandbox::with_hub(&hub.endpoint());
+    let loss = || sandbox.run("eval tiny.toml model=owner/tiny")["loss"].clone();
+    let online = loss();
+    drop(hub);
+    assert_eq!(loss(), online);
+}

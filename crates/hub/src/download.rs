@@ -40,20 +40,26 @@ impl Repository {
             .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
         let (owner, name) = hf_hub::split_id(&self.name);
         let bar = ProgressBar::no_length();
-        let progress = Bar { bar: bar.clone(), file: file.into() };
         // The two kinds of repository are different types with the same methods.
         macro_rules! download {
-            ($repository:expr) => {
+            ($repository:expr, $offline:expr) => {
                 ($repository.download_file().filename(file))
                     .maybe_revision(self.dataset_revision.clone())
-                    .local_files_only(offline)
-                    .progress(progress)
+                    .local_files_only($offline)
+                    .progress(Bar { bar: bar.clone(), file: file.into() })
                     .send()
             };
         }
-        let outcome = HFClientSync::new().and_then(|client| match self.dataset_revision {
-            Some(_) => download!(client.dataset(owner, name)),
-            None => download!(client.model(owner, name)),
+        let attempt = |offline: bool| {
+            HFClientSync::new().and_then(|client| match self.dataset_revision {
+                Some(_) => download!(client.dataset(owner, name), offline),
+                None => download!(client.model(owner, name), offline),
+            })
+        };
+        // With the network down, hf-hub serves cached files, but not its note that a file is absent.
+        let outcome = attempt(offline).map_err(|error| match attempt(true) {
+            Err(absent @ HFError::EntryNotFound { .. }) => absent,
+            _ => error,
         });
         bar.finish_and_clear();
         match outcome {

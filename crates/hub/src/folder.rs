@@ -34,7 +34,13 @@ impl Folder {
         }
         #[cfg(feature = "download")]
         if let Some(name) = path.to_str().filter(|name| is_hub_name(name)) {
-            return Ok(Self::Hub(crate::Repository::model(name)));
+            let hub = Self::Hub(crate::Repository::model(name));
+            // `runs/bsae` is a mistyped path, unless the hub turns out to have it.
+            if !path.parent().is_some_and(Path::is_dir)
+                || matches!(hub.file("config.json"), Ok(Some(_)))
+            {
+                return Ok(hub);
+            }
         }
         refuse!(
             "there is no folder {}. Name a model's folder, a run, or a model on the hub.",

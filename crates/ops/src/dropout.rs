@@ -101,6 +101,7 @@ pub fn scale_and_drop(
     } else if pass.uses_cpu_kernels(&x.device()) {
         cpu::in_precision!(pass, cpu::dropout::scale_and_drop, x, scale, dropout)
     } else {
-        dropped(x.mul_scalar(scale), &dropout)
+        // In f32, because bf16 would round the two scales.
+        pass.cast(dropped(crate::pass::cast(x, DType::F32).mul_scalar(scale), &dropout))
     }
 }

@@ -80,7 +80,7 @@ impl<T: Task> Trainer<T> {
         let is_interrupted = loop {
             let step = self.progress.step;
             let is_last = step >= self.plan.schedule.steps;
-            if self.skipped >= MOST_SKIPPED || (is_last && self.skipped > 0) {
+            if self.skipped >= MOST_SKIPPED {
                 return Err(self.diverged());
             }
             // Here, and not after the step, so that a run stopped while validating resumes with that.
@@ -101,6 +101,9 @@ impl<T: Task> Trainer<T> {
         };
         if !is_interrupted && self.progress.best.is_none() {
             task.export(self.team.model(), &self.run.model_folder())?;
+        }
+        if !is_interrupted && self.skipped > 0 {
+            return Err(self.diverged());
         }
         let Progress { step, last_loss: loss, best, .. } = self.progress.clone();
         let tokens_per_second = (self.tokens > 0).then(|| self.tokens as f64 / self.seconds);

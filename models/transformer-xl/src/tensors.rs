@@ -83,6 +83,14 @@ impl TransformerXl {
                     "{path}: {name} holds NaN or infinity. Use weights from before the model diverged."
                 );
             }
+            let others = stored.names.iter().filter(|other| *other != name);
+            for other in others.filter(|other| weights.shape(other).is_some()) {
+                if weights.read(other)? != values {
+                    refuse!(
+                        "{path}: {name} and {other} differ, but the architecture makes them one tensor. Use the untie_r, tie_word_embeddings and tie_projs that it was saved with."
+                    );
+                }
+            }
             Ok(values)
         })
     }

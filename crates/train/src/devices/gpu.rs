@@ -7,7 +7,7 @@ use super::{Backend, Capacity, Hardware};
 
 fn enumerate(kind: DeviceType) -> Vec<Device> {
     // By default each thread has a stream of its own. A replica's tensors pass between its thread and
-    // the trainer's, and across WGPU streams a gradient was then sometimes read with wrong values.
+    // the trainer's, and across WGPU streams a gradient can be read with wrong values.
     burn_std::stream::set_policy(burn_std::stream::StreamPolicy::Single);
     Device::enumerate(kind).into_vec()
 }
@@ -25,6 +25,11 @@ pub(super) fn cuda_devices() -> Result<Vec<Hardware>, String> {
         return Err(
             "the CUDA toolkit was not found; install it, or set CUDA_PATH to its folder".into()
         );
+    }
+    // SAFETY: this only loads NVIDIA's library, as the first kernel would.
+    #[allow(unsafe_code)]
+    if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
+        return Err("NVRTC was not found; add the CUDA toolkit's lib64 to LD_LIBRARY_PATH".into());
     }
     Ok(numbered(Backend::Cuda, devices.into_iter().map(|device| (device, false))))
 }
@@ -62,6 +67,13 @@ fn numbered(backend: Backend, devices: impl Iterator<Item = (Device, bool)>) -> 
         is_emulated,
     };
     devices.enumerate().map(hardware).collect()
+}
+
+/// cubecl offers bf16 on every NVIDIA GPU, but only those that also have TF32 multiply it in hardware.
+pub(super) fn has_bf16_hardware(device: &Device) -> bool {
+    use cubecl::ir::{ElemType, FloatKind};
+    let DispatchDevice::Cube(device) = device.as_dispatch() else { return false };
+    device.client().properties().supports_type(ElemType::Float(FloatKind::TF32))
 }
 
 /// `None` for the CPU.

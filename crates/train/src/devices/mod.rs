@@ -3,7 +3,7 @@
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use burn::tensor::{DType, Device};
+use burn::tensor::Device;
 use kiln_hub::refuse;
 use kiln_ops::InstructionSet;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
@@ -150,8 +150,11 @@ impl Hardware {
     }
 
     fn has_bf16(&self) -> bool {
+        #[cfg(feature = "gpu")]
+        if self.backend == Backend::Cuda {
+            return gpu::has_bf16_hardware(&self.device);
+        }
         self.backend == Backend::Cpu
-            || (self.backend == Backend::Cuda && self.device.supports_dtype(DType::BF16))
     }
 
     fn is_faster_in_bf16(&self) -> bool {
