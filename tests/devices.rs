@@ -48,7 +48,7 @@ fn threads_do_not_change_a_bit() {
         let mut train = sandbox.command(&format!("train tiny.toml out={threads}"));
         assert!(train.env("RAYON_NUM_THREADS", threads).output().unwrap().status.success());
     }
-    assert!(sandbox.read("1/model/model.safetensors") == sandbox.read("3/model/model.safetensors"));
+    assert!(sandbox.weights("1") == sandbox.weights("3"));
 }
 
 #[test]

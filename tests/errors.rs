@@ -86,7 +86,7 @@ fn a_wrong_model() {
     sandbox.fails("eval run/model", 2, &["kiln eval RECIPE model=run/model"]);
     sandbox.fails("train run", 2, &["kiln resume run"]);
 
-    let weights = sandbox.read("run/model/model.safetensors");
+    let weights = sandbox.weights("run");
     for kept in [0, 5, 100, weights.len() - 1] {
         sandbox.write("run/model/model.safetensors", &weights[..kept]);
         let parts: &[&str] = &["model.safetensors is truncated", "copy it again"];

@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Sandbox, assert_close, mean, number};
+use crate::support::{Sandbox, assert_bf16_follows, assert_close, mean, number};
 
 const FIXTURES: [&str; 2] = ["shared/golden/txl-base", "shared/golden/txl-large"];
 const WIKITEXT: &str = "shared/data/wikitext";
@@ -64,9 +64,8 @@ fn bf16_follows_f32_on_real_text() {
         ));
         sandbox.metric(precision, "train", "loss")
     });
-    let ratios: Vec<_> = rounded.iter().zip(&exact).map(|(a, b)| a / b).collect();
-    assert_close(&ratios, &[1.0; 200], 0.01, "bf16 over f32");
-    assert!(rounded != exact && mean(&exact[190..]) < exact[0] - 2.0);
+    assert_bf16_follows(&rounded, &exact);
+    assert!(mean(&exact[190..]) < exact[0] - 2.0);
 }
 
 #[test]

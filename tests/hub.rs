@@ -1,6 +1,7 @@
 //! Downloads, from an imitation of the hub on loopback.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::sync::Arc;
 
 use tiny_http::{Header, Response, Server};
@@ -50,6 +51,14 @@ fn wikitext() -> HashMap<String, Vec<u8>> {
     hub_files().map(|(name, bytes)| (format!("{folder}/{name}"), bytes)).into()
 }
 
+/// These files of `origin`'s run, as the hub's model `owner/tiny`.
+fn tiny_model(origin: &Sandbox, names: &[impl Display]) -> HashMap<String, Vec<u8>> {
+    let served = |name| {
+        (format!("/owner/tiny/resolve/main/{name}"), origin.read(&format!("run/model/{name}")))
+    };
+    names.iter().map(served).collect()
+}
+
 /// A sandbox with `download.toml`, which is `tiny.toml` without its `data`.
 fn without_data(endpoint: &str) -> Sandbox {
     let sandbox = Sandbox::with_hub(endpoint);
@@ -88,10 +97,7 @@ fn a_failed_download_says_how_to_pass_data_and_trains_nothing() {
 fn a_model_is_found_by_its_hub_name() {
     let origin = Sandbox::new();
     origin.train_tiny("run", "");
-    let served = |name: String| {
-        (format!("/owner/tiny/resolve/main/{name}"), origin.read(&format!("run/model/{name}")))
-    };
-    let hub = Hub::serve(origin.list("run/model").into_iter().map(served).collect());
+    let hub = Hub::serve(tiny_model(&origin, &origin.list("run/model")));
     let sandbox = Sandbox::with_hub(&hub.endpoint());
     assert_eq!(
         sandbox.run("eval tiny.toml model=owner/tiny")["loss"],
@@ -104,10 +110,7 @@ fn a_model_is_found_by_its_hub_name() {
 fn a_cached_model_that_lacks_a_file_needs_no_hub() {
     let origin = Sandbox::new();
     origin.train_tiny("run", "");
-    let served = |name| {
-        (format!("/owner/tiny/resolve/main/{name}"), origin.read(&format!("run/model/{name}")))
-    };
-    let hub = Hub::serve(["config.json", "model.safetensors"].map(served).into());
+    let hub = Hub::serve(tiny_model(&origin, &["config.json", "model.safetensors"]));
     let sandbox = Sandbox::with_hub(&hub.endpoint());
     let loss = || sandbox.run("eval tiny.toml model=owner/tiny")["loss"].clone();
     let online = loss();

@@ -24,8 +24,7 @@ fn assert_identical(sandbox: &Sandbox) {
         let [whole, cut] = ["whole", "cut"].map(|run| sandbox.metric(run, split, field));
         assert!(whole == cut, "{split} {field} differs");
     }
-    let weights = |run| sandbox.read(&format!("{run}/model/model.safetensors"));
-    assert!(weights("whole") == weights("cut"));
+    assert!(sandbox.weights("whole") == sandbox.weights("cut"));
 }
 
 #[test]
@@ -79,8 +78,7 @@ fn a_run_resumed_without_evaluation_ends_with_its_last_weights() {
     let sandbox = whole_and_cut("");
     sandbox.run("resume cut eval_every=0");
     sandbox.train_tiny("never", "steps=40 eval_every=0");
-    let weights = |run| sandbox.read(&format!("{run}/model/model.safetensors"));
-    assert!(weights("cut") == weights("never"));
+    assert!(sandbox.weights("cut") == sandbox.weights("never"));
 }
 
 #[test]

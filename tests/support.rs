@@ -90,6 +90,11 @@ impl Sandbox {
         fs::read(self.path(name)).unwrap_or_else(|cause| panic!("{name}: {cause}"))
     }
 
+    /// The bytes of the weights in a run's `model/`.
+    pub fn weights(&self, run: &str) -> Vec<u8> {
+        self.read(&format!("{run}/model/model.safetensors"))
+    }
+
     /// The names in a folder, sorted.
     pub fn list(&self, folder: &str) -> Vec<String> {
         let entries = fs::read_dir(self.path(folder)).unwrap();
@@ -157,6 +162,14 @@ pub fn number(value: &Value) -> f64 {
 
 pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// Asserts that 200 losses in bf16 are each within 1% of those in f32, and not the very same.
+#[track_caller]
+pub fn assert_bf16_follows(rounded: &[f64], exact: &[f64]) {
+    let ratios: Vec<_> = rounded.iter().zip(exact).map(|(a, b)| a / b).collect();
+    assert_close(&ratios, &[1.0; 200], 0.01, "bf16 over f32");
+    assert!(rounded != exact);
 }
 
 #[track_caller]

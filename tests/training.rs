@@ -1,6 +1,6 @@
 //! What a run learns, prints and leaves in its folder.
 
-use crate::support::{Sandbox, assert_close, mean, number, stderr};
+use crate::support::{Sandbox, assert_bf16_follows, mean, number, stderr};
 
 #[test]
 fn the_demo_learns_to_use_its_memory() {
@@ -40,9 +40,7 @@ fn bf16_follows_f32_for_200_steps() {
     let sandbox = Sandbox::new();
     let [exact, rounded] = ["f32", "bf16"]
         .map(|name| sandbox.train_tiny(name, &format!("precision={name} steps=200 lr=1e-3")));
-    let ratios: Vec<_> = rounded.iter().zip(&exact).map(|(a, b)| a / b).collect();
-    assert_close(&ratios, &[1.0; 200], 0.01, "bf16 over f32");
-    assert!(rounded != exact);
+    assert_bf16_follows(&rounded, &exact);
 }
 
 #[test]
@@ -84,8 +82,7 @@ fn without_evaluation_the_model_folder_holds_the_last_weights() {
     let result = sandbox.run("train tiny.toml out=unscored eval_every=0");
     assert!(result["test"].is_null() && sandbox.metric("unscored", "valid", "loss").is_empty());
     sandbox.train_tiny("scored", "eval_every=20");
-    let weights = |run| sandbox.read(&format!("{run}/model/model.safetensors"));
-    assert!(weights("unscored") == weights("scored"));
+    assert!(sandbox.weights("unscored") == sandbox.weights("scored"));
 }
 
 #[test]

@@ -50,16 +50,16 @@ impl Repository {
                     .send()
             };
         }
-        let attempt = |offline: bool| {
-            HFClientSync::new().and_then(|client| match self.dataset_revision {
+        let outcome = HFClientSync::new().and_then(|client| {
+            let attempt = |offline: bool| match self.dataset_revision {
                 Some(_) => download!(client.dataset(owner, name), offline),
                 None => download!(client.model(owner, name), offline),
+            };
+            // With the network down, hf-hub serves cached files, but not its note that a file is absent.
+            attempt(offline).map_err(|error| match attempt(true) {
+                Err(absent @ HFError::EntryNotFound { .. }) => absent,
+                _ => error,
             })
-        };
-        // With the network down, hf-hub serves cached files, but not its note that a file is absent.
-        let outcome = attempt(offline).map_err(|error| match attempt(true) {
-            Err(absent @ HFError::EntryNotFound { .. }) => absent,
-            _ => error,
         });
         bar.finish_and_clear();
         match outcome {

@@ -56,8 +56,7 @@ impl TransformerXl {
         let weights = Weights::of(folder)?;
         let path = weights.path().display();
         let layers = config.n_layer;
-        if weights.shape(&format!("transformer.layers.{layers}.dec_attn.qkv_net.weight")).is_some()
-        {
+        if weights.shape(&in_layer(layers, QKV)).is_some() {
             refuse!(
                 "{path} has more layers than n_layer, which is {layers}. Use the architecture that it was saved with."
             );
@@ -120,6 +119,13 @@ impl TransformerXl {
     pub fn parameter_names(&self) -> Vec<String> {
         self.layout.iter().map(|stored| stored.names[0].clone()).collect()
     }
+}
+
+/// A part that every layer has.
+const QKV: &str = "dec_attn.qkv_net.weight";
+
+fn in_layer(layer: usize, part: &str) -> String {
+    format!("transformer.layers.{layer}.{part}")
 }
 
 type Source<'a> = &'a dyn Fn(&Stored, Start) -> Result<Vec<f32>>;
@@ -238,7 +244,7 @@ impl Builder<'_> {
     fn attention_biases(&mut self, layer: usize) -> Result<AttentionBiases> {
         let config = self.config;
         let mut bias = |name: &str| {
-            let of_layer = |layer| format!("transformer.layers.{layer}.dec_attn.{name}");
+            let of_layer = |layer| in_layer(layer, &format!("dec_attn.{name}"));
             let names = if config.untie_r {
                 vec![of_layer(layer)]
             } else {
@@ -255,9 +261,9 @@ impl Builder<'_> {
     fn layer(&mut self, layer: usize) -> Result<Layer> {
         let Config { d_model: d, d_inner: inner, n_head, d_head, .. } = *self.config;
         let (width, weights) = (n_head * d_head, self.weights());
-        let name = |part: &str| format!("transformer.layers.{layer}.{part}");
+        let name = |part: &str| in_layer(layer, part);
         Ok(Layer {
-            qkv: self.param(name("dec_attn.qkv_net.weight"), [3 * width, d], weights)?,
+            qkv: self.param(name(QKV), [3 * width, d], weights)?,
             position: self.param(name("dec_attn.r_net.weight"), [width, d], weights)?,
             output: self.param(name("dec_attn.o_net.weight"), [d, width], weights)?,
             attention_norm: self.norm(&name("dec_attn.layer_norm"))?,
