@@ -123,7 +123,8 @@ fn signal(process: &Child, name: &str) {
 fn a_signal_stops_a_run_and_one_command_continues_it() {
     const LONG: &str = "steps=1500 eval_every=100";
     // Under nohup a child would inherit an ignored SIGHUP; a handled one reaches it as the default.
-    signal_hook::flag::register(signal_hook::consts::SIGHUP, Default::default()).unwrap();
+    let unread = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(false));
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, unread).unwrap();
     let sandbox = Sandbox::new();
     sandbox.train_tiny("whole", LONG);
     let logged = || sandbox.path("cut/metrics.jsonl").metadata().map_or(0, |file| file.len());

@@ -109,6 +109,7 @@ impl Sandbox {
         let mut command = Command::new(env!("CARGO_BIN_EXE_kiln"));
         command.args(line.split_whitespace()).current_dir(self.folder.path());
         command.env("KILN_CACHE", self.path("cache")).env("HF_HOME", self.path("hf"));
+        command.env("XDG_CACHE_HOME", self.path("user-cache"));
         for inherited in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_HUB_OFFLINE"] {
             command.env_remove(inherited);
         }

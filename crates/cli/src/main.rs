@@ -68,7 +68,11 @@ enum Command {
         recipe: Option<String>,
     },
     /// List this machine's devices
-    Devices,
+    Devices {
+        /// Run every kernel against its reference, on all devices or on a list such as cuda:0,cpu
+        #[arg(long, value_name = "LIST")]
+        check: Option<Option<String>>,
+    },
 }
 
 fn execute(arguments: &Arguments) -> Result<Report> {
@@ -78,7 +82,8 @@ fn execute(arguments: &Arguments) -> Result<Report> {
         Command::Resume { run, changes } => commands::resume(run, changes, dashboard),
         Command::Eval { subject, changes } => commands::eval(subject, changes),
         Command::Recipes { recipe } => commands::recipes(recipe.as_deref()),
-        Command::Devices => commands::devices(),
+        Command::Devices { check: None } => commands::devices(),
+        Command::Devices { check: Some(list) } => commands::check(list.as_deref()),
     }
 }
 

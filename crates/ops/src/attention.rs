@@ -46,6 +46,12 @@ impl RelativeAttention<'_> {
             ..self
         };
         let qkv = pass.cast(qkv);
+        #[cfg(feature = "gpu")]
+        if pass.uses_gpu_kernels(&qkv.device())
+            && let Some(plan) = crate::gpu::attention::Plan::new(&qkv, &attention)
+        {
+            return crate::gpu::attention::relative_attention(qkv, attention, plan, pass);
+        }
         if pass.uses_cpu_kernels(&qkv.device()) {
             cpu::in_precision!(pass, cpu::attention::relative_attention, qkv, attention)
         } else {

@@ -29,6 +29,10 @@ pub fn linear_cross_entropy(
     assert!(matches!(classes.len(), 1 | 2) && x.dims()[0] == targets.len());
     check_indices(targets, classes.iter().map(|run| run.weight.rows.len()).sum());
     let (device, x) = (x.device(), pass.cast(x));
+    #[cfg(feature = "gpu")]
+    if pass.uses_gpu_kernels(&device) {
+        return crate::gpu::cross_entropy::cross_entropy(x, classes, targets, pass);
+    }
     if pass.uses_cpu_kernels(&device) {
         return cpu::in_precision!(pass, cpu::cross_entropy::cross_entropy, x, classes, targets);
     }

@@ -16,9 +16,8 @@ pub struct Rows(Option<Arc<RowKeys>>);
 struct RowKeys {
     step: u32,
     rows: Vec<u32>,
-    /// `step` `[1, 1]` and `rows` `[rows, 1]`. The step is a tensor, because a captured GPU graph
-    /// would freeze a host value.
-    on_device: OnceLock<(Tensor<2, Int>, Tensor<2, Int>)>,
+    /// `rows`, uploaded once for all uses.
+    on_device: OnceLock<Tensor<1, Int>>,
 }
 
 impl Rows {
@@ -54,30 +53,37 @@ pub struct Dropout {
 }
 
 impl Dropout {
+    /// What all rows' keys share.
+    #[inline(always)]
+    pub(crate) fn site_key(&self) -> u32 {
+        mix(self.keys.step ^ self.site)
+    }
+
     #[inline(always)]
     pub(crate) fn row_key(&self, row: usize) -> u32 {
-        mix(mix(self.keys.step ^ self.site) ^ self.keys.rows[row])
+        mix(self.site_key() ^ self.keys.rows[row])
+    }
+
+    /// What sets each row's key apart, `[rows]`.
+    pub(crate) fn places(&self, device: &Device) -> Tensor<1, Int> {
+        self.keys.on_device.get_or_init(|| upload(self.keys.rows.clone(), device)).clone()
     }
 
     /// `[rows, columns]`: the scale where an element is kept, else zero.
     pub(crate) fn mask(&self, columns: usize, dtype: DType, device: &Device) -> Tensor<2> {
-        let upload = |values: Vec<u32>| {
-            let shape = [values.len(), 1];
-            Tensor::<2, Int>::from_data(TensorData::new(values, shape), (device, DType::U32))
-        };
-        let (step, rows) = self
-            .keys
-            .on_device
-            .get_or_init(|| (upload(vec![self.keys.step]), upload(self.keys.rows.clone())))
-            .clone();
         let shape = [self.keys.rows.len(), columns];
-        let site = mix_tensor(step.bitwise_xor_scalar(self.site)).expand([shape[0], 1]);
-        let row_keys = mix_tensor(site.bitwise_xor(rows)).expand(shape);
+        let row_keys = mix_tensor(self.places(device).bitwise_xor_scalar(self.site_key()));
+        let row_keys = row_keys.unsqueeze_dim::<2>(1).expand(shape);
         let counters = (0..columns as u32).map(|column| column.wrapping_mul(COLUMN_STRIDE));
-        let counters = upload(counters.collect()).reshape([1, columns]).expand(shape);
+        let counters = upload(counters.collect(), device).reshape([1, columns]).expand(shape);
         let dropped = mix_tensor(row_keys.bitwise_xor(counters)).lower_scalar(self.threshold);
         Tensor::full(shape, self.scale, (device, dtype)).mask_fill(dropped, 0.0)
     }
+}
+
+fn upload(values: Vec<u32>, device: &Device) -> Tensor<1, Int> {
+    let shape = [values.len()];
+    Tensor::from_data(TensorData::new(values, shape), (device, DType::U32))
 }
 
 /// The reference for dropout inside other operations.
@@ -97,8 +103,13 @@ pub fn scale_and_drop(
 ) -> Tensor<2> {
     let x = pass.cast(x);
     if scale == 1.0 && dropout.is_none() {
-        x
-    } else if pass.uses_cpu_kernels(&x.device()) {
+        return x;
+    }
+    #[cfg(feature = "gpu")]
+    if pass.uses_gpu_kernels(&x.device()) {
+        return crate::gpu::epilogue::scale_and_drop(x, scale, dropout, pass);
+    }
+    if pass.uses_cpu_kernels(&x.device()) {
         cpu::in_precision!(pass, cpu::dropout::scale_and_drop, x, scale, dropout)
     } else {
         // In f32, because bf16 would round the two scales.

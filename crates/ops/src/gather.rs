@@ -20,6 +20,10 @@ pub fn embedding<'a>(table: impl Into<Weight<'a, 2>>, ids: &[u32], pass: &Pass) 
     let table = table.into();
     check_indices(ids, table.rows.len());
     let device = table.param.lazy_device();
+    #[cfg(feature = "gpu")]
+    if pass.uses_gpu_kernels(&device) {
+        return crate::gpu::gather::embedding(table, ids, pass);
+    }
     if pass.uses_cpu_kernels(&device) {
         return cpu::in_precision!(pass, cpu::gather::embedding, table, ids);
     }
@@ -30,6 +34,10 @@ pub fn embedding<'a>(table: impl Into<Weight<'a, 2>>, ids: &[u32], pass: &Pass) 
 pub fn select_rows(x: Tensor<2>, rows: &[u32], pass: &Pass) -> Tensor<2> {
     check_indices(rows, x.dims()[0]);
     let (device, x) = (x.device(), pass.cast(x));
+    #[cfg(feature = "gpu")]
+    if pass.uses_gpu_kernels(&device) {
+        return crate::gpu::gather::select_rows(x, rows, pass);
+    }
     if pass.uses_cpu_kernels(&device) {
         return cpu::in_precision!(pass, cpu::gather::select_rows, x, rows);
     }

@@ -23,6 +23,10 @@ pub fn newest_rows(
     let old = old.filter(|_| keep > new_rows).map(constant);
     assert!(old.iter().all(|old| old.dims()[0] == lanes && old.dims()[2] == columns.len()));
     let new = constant(new);
+    #[cfg(feature = "gpu")]
+    if pass.uses_gpu_kernels(&new.device()) {
+        return Some(crate::gpu::history::newest_rows(old, new, columns, keep));
+    }
     if pass.uses_cpu_kernels(&new.device()) {
         return Some(cpu::in_precision!(pass, cpu::history::newest_rows, old, new, columns, keep));
     }

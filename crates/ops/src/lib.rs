@@ -1,24 +1,31 @@
 //! The fused operations that kiln's models are written in.
 //!
-//! Each has a *reference* in plain burn operations, which defines it and runs on any backend, and a
-//! CPU kernel, which runs on burn's Flex device. Both are differentiable by burn's autodiff.
+//! Each has a *reference* in plain burn operations, which defines it and runs on any backend, a CPU
+//! kernel for burn's Flex device, and with the feature `cuda` or `wgpu` a GPU kernel. All are
+//! differentiable by burn's autodiff.
 //!
 //! Activations are `[rows, width]`, a row for each token. Weights are ordinary f32
 //! [`Param`](burn::module::Param)s. A [`Pass`] says how one forward and backward pass is computed.
 
 mod attention;
+pub mod check;
 #[allow(unsafe_code)]
 mod cpu;
 mod cross_entropy;
 mod dropout;
 mod gather;
+#[cfg(feature = "gpu")]
+#[allow(unsafe_code)]
+mod gpu;
 mod history;
 mod host;
 mod linear;
+mod node;
 mod norm;
 pub mod optimizer;
 mod pass;
 pub mod random;
+mod regroup;
 mod weights;
 
 pub use attention::RelativeAttention;
@@ -31,4 +38,5 @@ pub use host::HostValues;
 pub use linear::Linear;
 pub use norm::LayerNorm;
 pub use pass::{Pass, Precision};
+pub use regroup::regroup;
 pub use weights::{Slot, Weight, WeightStore, flat_values};

@@ -51,6 +51,10 @@ impl<'a> Linear<'a> {
     /// `[rows, in]` to `[rows, out]`.
     pub fn apply(self, x: Tensor<2>, pass: &Pass) -> Tensor<2> {
         let x = pass.cast(x);
+        #[cfg(feature = "gpu")]
+        if pass.uses_gpu_kernels(&x.device()) {
+            return crate::gpu::linear::linear(x, self, pass);
+        }
         if pass.uses_cpu_kernels(&x.device()) {
             return cpu::in_precision!(pass, cpu::linear::linear, x, self);
         }

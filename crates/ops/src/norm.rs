@@ -29,6 +29,10 @@ impl LayerNorm {
     ) -> Tensor<2> {
         assert_eq!(x.dims(), branch.dims());
         let (x, branch) = (pass.cast(x), pass.cast(branch));
+        #[cfg(feature = "gpu")]
+        if pass.uses_gpu_kernels(&x.device()) {
+            return crate::gpu::norm::add_and_norm(self, x, branch, dropout, pass);
+        }
         if pass.uses_cpu_kernels(&x.device()) {
             return cpu::in_precision!(pass, cpu::norm::add_and_norm, self, x, branch, dropout);
         }

@@ -6,7 +6,7 @@ use crate::cpu;
 use crate::pass::is_cpu;
 
 /// An update rule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rule {
     /// PyTorch's Adam: weight decay is added to the gradient.
     Adam,
@@ -56,6 +56,10 @@ impl Update {
         moments: &mut [Tensor<1>],
     ) {
         assert_eq!(moments.len(), self.rule.moments());
+        #[cfg(feature = "gpu")]
+        if crate::gpu::has_kernels(&weight.device()) {
+            return crate::gpu::optimizer::update(self, weight, gradient, moments);
+        }
         if is_cpu(&weight.device()) {
             cpu::optimizer::update(self, weight, gradient, moments);
         } else {
@@ -104,13 +108,18 @@ impl Update {
     }
 }
 
-/// The sum of the squares of `values`, `[1]`, on their device.
-pub fn sum_of_squares(values: Tensor<1>) -> Tensor<1> {
-    if is_cpu(&values.device()) {
-        cpu::optimizer::sum_of_squares(values)
-    } else {
-        values.square().sum()
+/// Terms that add up to the sum of the squares of all `tensors`, on their device.
+pub fn sums_of_squares(tensors: Vec<Tensor<1>>) -> Tensor<1> {
+    let device = tensors[0].device();
+    #[cfg(feature = "gpu")]
+    if crate::gpu::has_kernels(&device) {
+        return crate::gpu::optimizer::sums_of_squares(tensors);
     }
+    let sum = |values: Tensor<1>| match is_cpu(&device) {
+        true => cpu::optimizer::sum_of_squares(values),
+        false => values.square().sum(),
+    };
+    Tensor::cat(tensors.into_iter().map(sum).collect(), 0)
 }
 
 /// `sum += term`, both on one device.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::backend::DispatchDevice;
 use burn::tensor::{DType, Device, Tensor};
 
-use crate::cpu::node::Registered;
+use crate::node::Registered;
 use crate::{Rows, WeightStore, random};
 
 /// The type of activations and of the operands of products. Weights and sums stay f32.
@@ -32,7 +32,7 @@ impl Precision {
 #[derive(Clone)]
 pub struct Pass {
     precision: Precision,
-    references_only: bool,
+    pub(crate) references_only: bool,
     step_key: Option<u32>,
     pub(crate) store: Option<Arc<WeightStore>>,
     pub(crate) registered: Arc<Registered>,
@@ -82,6 +82,11 @@ impl Pass {
 
     pub(crate) fn uses_cpu_kernels(&self, device: &Device) -> bool {
         !self.references_only && is_cpu(device)
+    }
+
+    #[cfg(feature = "gpu")]
+    pub(crate) fn uses_gpu_kernels(&self, device: &Device) -> bool {
+        !self.references_only && crate::gpu::has_kernels(device)
     }
 
     /// `tensor` as an activation of this pass.

@@ -52,6 +52,8 @@ pub struct Slot {
     /// Made at first use, so that evaluation never pays for it.
     gradient: Mutex<Option<Tensor<1>>>,
     pub(crate) packed: PackedCopies,
+    #[cfg(feature = "gpu")]
+    pub(crate) padded: crate::gpu::parameter::PaddedCopies,
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -77,6 +79,8 @@ impl Slot {
     /// Drops the packed copies. Call it whenever the parameter changes.
     pub fn invalidate(&self) {
         self.packed.clear();
+        #[cfg(feature = "gpu")]
+        self.padded.clear();
     }
 }
 
@@ -101,6 +105,8 @@ impl WeightStore {
                     device: param.lazy_device().without_autodiff(),
                     gradient: Mutex::default(),
                     packed: PackedCopies::default(),
+                    #[cfg(feature = "gpu")]
+                    padded: Default::default(),
                 }));
             }
         }

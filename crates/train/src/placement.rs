@@ -82,7 +82,7 @@ impl Placement {
         let weights = parameters * if purpose == Purpose::Training { 16 } else { 4 };
         for (device, share) in self.devices.iter().zip(self.cut(batches.examples(0))) {
             let Some(memory) = device.capacity().memory else { continue };
-            let footprint = batches.footprint(self.precision, device.backend == Backend::Cpu);
+            let footprint = batches.footprint(self.precision, device.backend != Backend::Cpu);
             let (examples, replicas) = (share.len() as u64, self.replicas_on(device));
             let in_a_pass = examples.min(self.micro_batch.unwrap_or(1) as u64);
             let parts = [
@@ -138,15 +138,15 @@ impl Placement {
     /// The most examples in one pass on each device.
     pub(crate) fn micro_batches<M>(&self, parameters: u64, batches: &dyn Batches<M>) -> Vec<usize> {
         let fitting = |device: &Hardware| {
-            let footprint = batches.footprint(self.precision, device.backend == Backend::Cpu);
+            let footprint = batches.footprint(self.precision, device.backend != Backend::Cpu);
             if device.backend == Backend::Cpu {
                 return DEFAULT_BUDGET / self.replicas_on(device) / footprint.bytes.max(1);
             }
             let capacity = device.capacity();
-            // The references make a gradient and temporaries of their own beside the lasting state.
+            // Beside 16 bytes of lasting state, a weight has a padded copy and a gradient in flight.
             let spare = capacity
                 .memory
-                .map(|all| (all / self.replicas_on(device)).saturating_sub(32 * parameters));
+                .map(|all| (all / self.replicas_on(device)).saturating_sub(24 * parameters));
             let by_memory =
                 spare.map_or(DEFAULT_BUDGET, |spare| spare / 2) / footprint.bytes.max(1);
             by_memory.min(

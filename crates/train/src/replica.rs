@@ -6,13 +6,38 @@ use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, Param};
 use burn::tensor::{Device, Tensor};
-use kiln_ops::optimizer::{Update, sum_of_squares};
+use kiln_ops::optimizer::{Update, sums_of_squares};
 use kiln_ops::{HostValues, WeightStore};
 
 use crate::{Batches, Pass, Totals};
 
 /// What each micro-batch carries to the next batch, by its first example.
 pub(crate) type Carried = BTreeMap<usize, Vec<Tensor<3>>>;
+
+/// The losses of a replica's micro-batches, which its device may still be computing.
+pub(crate) struct Pending {
+    losses: Vec<Tensor<1>>,
+    tokens: usize,
+}
+
+impl Pending {
+    pub(crate) fn finish(self) -> Totals {
+        self.read(None).0
+    }
+
+    /// The totals, and the root of the sum of `squares`. One read, because a GPU idles at each.
+    fn read(self, squares: Option<Tensor<1>>) -> (Totals, f64) {
+        let targets = self.losses.iter().map(|losses| losses.dims()[0]).sum();
+        let all: Vec<_> = self.losses.into_iter().chain(squares).collect();
+        if all.is_empty() {
+            return Default::default();
+        }
+        let values = HostValues::of(Tensor::cat(all, 0));
+        let sum = |values: &[f32]| values.iter().map(|&value| f64::from(value)).sum::<f64>();
+        let totals = Totals { loss: sum(&values[..targets]), targets, tokens: self.tokens };
+        (totals, sum(&values[targets..]).sqrt())
+    }
+}
 
 pub(crate) struct Replica<M> {
     pub(crate) device: Device,
@@ -55,13 +80,13 @@ impl<M: Module> Replica<M> {
         parts: impl Iterator<Item = Range<usize>>,
         pass: &Pass,
         learn: bool,
-    ) -> Totals {
+    ) -> Pending {
         let (model, carried) = match learn {
             true => (self.model().clone().train(), &mut self.carried),
             false => (self.model().clone(), &mut self.carried_in_evaluation),
         };
         let pass = pass.clone().with_store(&self.store);
-        let (mut totals, mut all_losses) = (Totals::default(), Vec::new());
+        let (mut tokens, mut all_losses) = (0, Vec::new());
         for examples in parts {
             let before = carried.remove(&examples.start).unwrap_or_default();
             let losses = batches.losses(&model, index, examples.clone(), before, &pass);
@@ -69,28 +94,16 @@ impl<M: Module> Replica<M> {
                 self.store.collect(&model, losses.per_target.clone().sum().backward());
             }
             carried.insert(examples.start, losses.carried);
-            totals.tokens += losses.tokens;
+            tokens += losses.tokens;
             all_losses.push(losses.per_target.without_autodiff());
         }
-        // Read last, so that a GPU is not left idle between micro-batches.
-        for losses in all_losses.into_iter().map(HostValues::of) {
-            totals.loss += losses.iter().map(|&loss| f64::from(loss)).sum::<f64>();
-            totals.targets += losses.len();
-        }
-        totals
+        Pending { losses: all_losses, tokens }
     }
 
-    pub(crate) fn gradient_norm(&self) -> f64 {
-        let squares = self
-            .store
-            .slots()
-            .iter()
-            .map(|slot| slot.with_gradient(|sum| sum_of_squares(sum.clone())));
-        HostValues::of(Tensor::cat(squares.collect(), 0))
-            .iter()
-            .map(|&sum| f64::from(sum))
-            .sum::<f64>()
-            .sqrt()
+    /// Waits for `pending`, and with it for the norm of the store's gradients.
+    pub(crate) fn finish_with_norm(&self, pending: Pending) -> (Totals, f64) {
+        let gradients = self.store.slots().iter().map(|slot| slot.with_gradient(|sum| sum.clone()));
+        pending.read(Some(sums_of_squares(gradients.collect())))
     }
 
     /// Applies `update` and clears the gradients.

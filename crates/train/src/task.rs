@@ -39,8 +39,8 @@ pub trait Batches<M>: Send + Sync {
     /// The examples in batch `index`. Batches that carry state all have as many.
     fn examples(&self, index: usize) -> usize;
 
-    /// The footprint of the largest example. `fused` says that the device has kiln's kernels.
-    fn footprint(&self, precision: Precision, fused: bool) -> Footprint;
+    /// The footprint of the largest example. A GPU's kernels keep more than the CPU's.
+    fn footprint(&self, precision: Precision, on_gpu: bool) -> Footprint;
 
     /// Runs `model` on `examples` of batch `index`. `carried` is what these examples left in the
     /// batch before; it is empty at the start.

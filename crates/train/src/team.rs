@@ -9,7 +9,7 @@ use kiln_ops::optimizer::{Update, add_into};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::placement::parts;
-use crate::replica::Replica;
+use crate::replica::{Pending, Replica};
 use crate::{Backend, Batches, Error, Optimizer, Pass, Placement, Result, Totals};
 
 /// What one step did.
@@ -101,16 +101,18 @@ impl<M: Module> Team<M> {
             .collect()
     }
 
-    fn run(&mut self, batches: &dyn Batches<M>, index: usize, pass: Pass, learn: bool) -> Totals {
+    fn run(
+        &mut self,
+        batches: &dyn Batches<M>,
+        index: usize,
+        pass: Pass,
+        learn: bool,
+    ) -> Vec<Pending> {
         let (parts, pass) =
             (self.parts(batches, index), pass.with_precision(self.placement.precision()));
-        let mut totals = Totals::default();
-        for share in self.each(|at, replica| {
+        self.each(|at, replica| {
             replica.run(batches, index, parts[at].iter().cloned(), &pass, learn)
-        }) {
-            totals += share;
-        }
-        totals
+        })
     }
 
     /// Trains on batch `index`: sums the gradients of all micro-batches on all devices, divides once
@@ -123,11 +125,12 @@ impl<M: Module> Team<M> {
         optimizer: &Optimizer,
         rate: f64,
     ) -> StepReport {
-        let totals = self.run(batches, index, Pass::training(seed, index as u64), true);
+        let mut shares = self.run(batches, index, Pass::training(seed, index as u64), true);
         self.sum_gradients();
-        let first = &mut self.replicas[0];
-        let gradient_norm =
-            self.pools[0].install(move || first.gradient_norm()) / totals.targets as f64;
+        let (first, its_share) = (&mut self.replicas[0], shares.remove(0));
+        let (mut totals, norm) = self.pools[0].install(move || first.finish_with_norm(its_share));
+        shares.into_iter().for_each(|share| totals += share.finish());
+        let gradient_norm = norm / totals.targets as f64;
 
         let is_applied = gradient_norm.is_finite() && totals.loss.is_finite();
         if is_applied {
@@ -187,11 +190,16 @@ impl<M: Module> Team<M> {
         batches: &dyn Batches<M>,
         mut progress: impl FnMut(usize) -> ControlFlow<()>,
     ) -> Option<Totals> {
-        let mut totals = Totals::default();
+        let (mut totals, mut unread) = (Totals::default(), Vec::<Pending>::new());
         let flow = (0..batches.count()).try_for_each(|index| {
-            totals += self.run(batches, index, Pass::evaluation(), false);
+            // A batch is read after the next has been queued, so that a GPU always has work.
+            let queued = self.run(batches, index, Pass::evaluation(), false);
+            std::mem::replace(&mut unread, queued)
+                .into_iter()
+                .for_each(|share| totals += share.finish());
             progress(index + 1)
         });
+        unread.into_iter().for_each(|share| totals += share.finish());
         self.replicas.iter_mut().for_each(|replica| replica.carried_in_evaluation.clear());
         flow.is_continue().then_some(totals)
     }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
 use kiln_ops::{
-    Dropout, LayerNorm, Linear, Pass, RelativeAttention, Weight, newest_rows, scale_and_drop,
+    Dropout, LayerNorm, Linear, Pass, RelativeAttention, Weight, newest_rows, regroup,
+    scale_and_drop,
 };
 
 use crate::adaptive::AdaptiveWords;
@@ -98,8 +99,10 @@ impl TransformerXl {
         let places =
             lanes.clone().flat_map(|lane| (0..length as u64).map(move |at| (lane as u64, at)));
         let rows = pass.rows(places);
-        let by_lane =
-            |x: Tensor<2>| x.clone().reshape([lanes.len(), x.dims()[0] / lanes.len(), x.dims()[1]]);
+        let by_lane = |x: Tensor<2>| {
+            let [rows, width] = x.dims();
+            regroup(x, [lanes.len(), rows / lanes.len(), width], pass)
+        };
 
         let x = self.words.embed(ids, &self.config, pass);
         let mut x = scale_and_drop(
@@ -123,7 +126,8 @@ impl TransformerXl {
                 if next.is_projected {
                     rows
                 } else {
-                    by_lane(projection.apply(rows.flatten(0, 1), pass))
+                    let flat = [lanes.len() * rows.dims()[1], d];
+                    by_lane(projection.apply(regroup(rows, flat, pass), pass))
                 }
             };
             let attention = RelativeAttention {

@@ -1,5 +1,6 @@
 //! One function for each command.
 
+mod check;
 mod eval;
 mod list;
 mod train;
@@ -9,6 +10,7 @@ use std::path::Path;
 use kiln_hub::{Result, note, refuse};
 use kiln_train::{Backend, Placement, Run};
 
+pub use self::check::check;
 pub use self::eval::eval;
 pub use self::list::{devices, recipes};
 pub use self::train::{resume, train};
@@ -41,6 +43,6 @@ fn announce(placement: &Placement) {
         .collect();
     note!("devices: {}; {}", devices.join(", "), placement.precision().dtype().name());
     if placement.devices().iter().any(|device| device.backend != Backend::Cpu) {
-        note!("devices: the first batches compile and tune GPU kernels, which can take minutes");
+        note!("devices: the first batches compile GPU kernels, which later runs find in the cache");
     }
 }

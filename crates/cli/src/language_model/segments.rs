@@ -58,7 +58,7 @@ impl Batches<TransformerXl> for Segments {
         self.lanes.lanes()
     }
 
-    fn footprint(&self, precision: Precision, fused: bool) -> Footprint {
+    fn footprint(&self, precision: Precision, on_gpu: bool) -> Footprint {
         let (config, is_training) = (&self.config, self.split == Split::Train);
         let [layers, d, heads, width, inner] = [
             config.n_layer,
@@ -73,19 +73,17 @@ impl Batches<TransformerXl> for Segments {
         // Tails hold rare words; a tenth of the targets in each is more than real text has.
         let tails = (config.vocab_size - config.cluster(0).len()) as f64;
         let logits = length * (config.cluster(0).len() as f64 + tails / 10.0);
-        let scores = heads * length * (remembered + length);
+        // A GPU keeps each head's queries twice, its keys and its values, padded to whole tiles.
+        let tiles = (2.0 * length + remembered + 256.0) * config.d_head.next_multiple_of(16) as f64;
+        let split = if on_gpu { 2.0 * heads * tiles } else { 0.0 };
 
         let size = precision.dtype().size() as f64;
         let layer = length * (4.0 * d + 4.0 * width + inner) + remembered * 2.0 * width;
         let live_layers = if is_training { layers } else { 2.0 };
-        let bytes = match fused {
-            true => size * (live_layers * layer + if is_training { logits } else { 0.0 }),
-            // The references keep several f32 temporaries for each result.
-            false => 4.0 * (live_layers * (4.0 * layer + 6.0 * scores) + 5.0 * logits),
-        };
+        let live_logits = if is_training || on_gpu { logits } else { 0.0 };
         Footprint {
-            bytes: bytes as u64,
-            largest_tensor_bytes: (4.0 * logits.max(scores).max(layer)) as u64,
+            bytes: (size * (live_layers * (layer + split) + live_logits)) as u64,
+            largest_tensor_bytes: (4.0 * logits.max(split).max(layer)) as u64,
             carried_bytes: (size * layers * remembered * if is_training { d } else { 2.0 * width })
                 as u64,
         }

@@ -2,6 +2,8 @@
 
 use burn::backend::DispatchDevice;
 use burn::tensor::{Device, DeviceType};
+use cubecl::config::cache::CacheConfig;
+use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
 use super::{Backend, Capacity, Hardware};
 
@@ -9,6 +11,11 @@ fn enumerate(kind: DeviceType) -> Vec<Device> {
     // By default each thread has a stream of its own. A replica's tensors pass between its thread and
     // the trainer's, and across WGPU streams a gradient can be read with wrong values.
     burn_std::stream::set_policy(burn_std::stream::StreamPolicy::Single);
+    let mut settings = CubeClRuntimeConfig::from_current_dir().override_from_env();
+    settings.compilation.cache = true;
+    settings.environment.path = CacheConfig::Global;
+    // A program that has configured cubecl itself keeps its settings.
+    CubeClRuntimeConfig::try_set(settings);
     Device::enumerate(kind).into_vec()
 }
 
@@ -30,6 +37,11 @@ pub(super) fn cuda_devices() -> Result<Vec<Hardware>, String> {
     #[allow(unsafe_code)]
     if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
         return Err("NVRTC was not found; add the CUDA toolkit's lib64 to LD_LIBRARY_PATH".into());
+    }
+    // SAFETY: as above.
+    #[allow(unsafe_code)]
+    if !unsafe { cudarc::cublas::sys::is_culib_present() } {
+        return Err("cuBLAS was not found; add the CUDA toolkit's lib64 to LD_LIBRARY_PATH".into());
     }
     Ok(numbered(Backend::Cuda, devices.into_iter().map(|device| (device, false))))
 }
@@ -81,5 +93,7 @@ pub(super) fn capacity(device: &Device) -> Option<Capacity> {
     let DispatchDevice::Cube(device) = device.as_dispatch() else { return None };
     let client = device.client();
     let memory = &client.properties().memory;
-    Some(Capacity { memory: memory.max_memory(), largest_buffer: Some(memory.max_page_size) })
+    // Kernels count values in 32 bits.
+    let largest_buffer = Some(memory.max_page_size.min(8 << 30));
+    Some(Capacity { memory: memory.max_memory(), largest_buffer })
 }

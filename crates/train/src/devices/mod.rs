@@ -142,11 +142,11 @@ impl Hardware {
         let system = System::new_with_specifics(
             RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
         );
-        let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-        Capacity {
-            memory: Some(system.total_memory().min(container)).filter(|&bytes| bytes > 0),
-            largest_buffer: None,
-        }
+        let memory = system.ok().map(|system| {
+            let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+            system.total_memory().min(container)
+        });
+        Capacity { memory: memory.filter(|&bytes| bytes > 0), largest_buffer: None }
     }
 
     fn has_bf16(&self) -> bool {

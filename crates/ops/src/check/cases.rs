@@ -1,0 +1,252 @@
+//! Each operation on seeded inputs, forward and backward.
+
+use burn::module::Param;
+use burn::tensor::{DType, Device, Tensor, TensorData};
+
+use crate::optimizer::{Rule, Update, add_into, sums_of_squares};
+use crate::{
+    Classes, Dropout, HostValues, LayerNorm, Linear, Pass, RelativeAttention, Weight, WeightStore,
+    embedding, linear_cross_entropy, newest_rows, random, regroup, scale_and_drop, select_rows,
+};
+
+/// An operation, with the sizes and options that its own documentation explains.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Case {
+    Linear {
+        rows: usize,
+        from: usize,
+        to: usize,
+        input_major: bool,
+        biased: bool,
+        relu: bool,
+        dropped: bool,
+    },
+    /// With scaling, dropout and picked rows around it.
+    Norm {
+        rows: usize,
+        width: usize,
+        dropped: bool,
+    },
+    Embedding {
+        words: usize,
+        width: usize,
+        count: usize,
+    },
+    Newest {
+        lanes: usize,
+        old: usize,
+        new: usize,
+        width: usize,
+        keep: usize,
+    },
+    CrossEntropy {
+        rows: usize,
+        width: usize,
+        first: usize,
+        second: usize,
+    },
+    Attention {
+        lanes: usize,
+        heads: usize,
+        head: usize,
+        queries: usize,
+        remembered: usize,
+        window: Option<usize>,
+        dropped: bool,
+    },
+    /// Three steps from weights of this deviation.
+    Optimizer {
+        rule: Rule,
+        len: usize,
+        deviation: f32,
+    },
+}
+
+/// Matrices and vectors. Activations are among them, so that they get gradients too.
+type Inputs = (Vec<Param<Tensor<2>>>, Vec<Param<Tensor<1>>>);
+
+struct Trial<'a> {
+    device: &'a Device,
+    pass: Pass,
+    uses_store: bool,
+}
+
+impl Trial<'_> {
+    /// Values that bf16 holds exactly, so that no rounding of an input flips a ReLU.
+    fn normal<const D: usize>(&self, seed: u64, shape: [usize; D], deviation: f32) -> Tensor<D> {
+        let mut values = random::normal(&[seed], shape.iter().product(), 0.0, deviation);
+        values.iter_mut().for_each(|value| *value = half::bf16::from_f32(*value).into());
+        Tensor::from_data(TensorData::new(values, shape), (self.device, DType::F32))
+    }
+
+    /// The output, then the gradient of each input. A matrix is its shape and its deviation.
+    fn differentiate(
+        &self,
+        matrices: &[([usize; 2], f32)],
+        vectors: &[usize],
+        operation: impl FnOnce(&Inputs, &Pass) -> Tensor<2>,
+    ) -> Vec<Tensor<1>> {
+        let matrix = |(seed, &(shape, deviation))| {
+            Param::from_tensor(self.normal(seed, shape, deviation).autodiff())
+        };
+        let vector = |(seed, &len)| Param::from_tensor(self.normal(seed, [len], 0.5).autodiff());
+        let inputs =
+            ((0..).zip(matrices).map(matrix).collect(), (100..).zip(vectors).map(vector).collect());
+        let (store, pass) = (WeightStore::new(&inputs), self.pass.clone());
+        let pass = if self.uses_store { pass.with_store(&store) } else { pass };
+        let output = operation(&inputs, &pass).cast(DType::F32);
+        let weighted = output.clone() * self.normal(999, output.dims(), 1.0).autodiff();
+        store.collect(&inputs, weighted.sum().backward());
+        let gradients = store.slots().iter().map(|slot| slot.with_gradient(|sum| sum.clone()));
+        [output.reshape([-1])].into_iter().chain(gradients).collect()
+    }
+
+    fn run(&self, case: Case) -> Vec<Tensor<1>> {
+        match case {
+            Case::Linear { rows, from, to, input_major, biased, relu, dropped } => {
+                let [used, columns] = if input_major { [from, to] } else { [to, from] };
+                let matrices =
+                    [([rows, from], 1.0), ([used + 3, columns], (from as f32).sqrt().recip())];
+                self.differentiate(&matrices, &[to], |(matrices, vectors), pass| {
+                    let weight = Weight::rows(&matrices[1], 2..used + 2);
+                    let layer =
+                        if input_major { Linear::input_major(weight) } else { Linear::new(weight) };
+                    let layer = if biased { layer.bias(&vectors[0]) } else { layer };
+                    let layer = if relu { layer.relu() } else { layer };
+                    layer.dropout(dropout(pass, rows, dropped)).apply(matrices[0].val(), pass)
+                })
+            }
+            Case::Norm { rows, width, dropped } => {
+                self.differentiate(
+                    &[([rows, width], 1.0); 2],
+                    &[width; 2],
+                    |(matrices, vectors), pass| {
+                        let norm = LayerNorm {
+                            gain: vectors[0].clone(),
+                            bias: vectors[1].clone(),
+                            epsilon: 1e-5,
+                        };
+                        let dropout = || dropout(pass, rows, dropped);
+                        // Used twice, as in a residual connection.
+                        let x = scale_and_drop(matrices[0].val(), 1.5, dropout(), pass);
+                        let y = norm.add_and_norm(x.clone(), matrices[1].val(), dropout(), pass);
+                        let both = Tensor::cat(vec![y, scale_and_drop(x, 2.0, None, pass)], 0);
+                        select_rows(both, &picks(2 * rows, 2 * rows), pass)
+                    },
+                )
+            }
+            Case::Embedding { words, width, count } => {
+                self.differentiate(&[([words + 2, width], 1.0)], &[], |(matrices, _), pass| {
+                    embedding(Weight::rows(&matrices[0], 1..words + 1), &picks(count, words), pass)
+                })
+            }
+            Case::Newest { lanes, old, new, width, keep } => {
+                let old = (old > 0).then(|| self.normal(1, [lanes, old, width], 1.0));
+                let new = self.normal(2, [lanes, new, width + 3], 1.0);
+                let kept = newest_rows(old, new, 2..width + 2, keep, &self.pass);
+                kept.into_iter().map(|rows| rows.reshape([-1])).collect()
+            }
+            Case::CrossEntropy { rows, width, first, second } => {
+                let (deviation, lens) = (2.0 / (width as f32).sqrt(), [first + 5, second.max(1)]);
+                let matrices = [
+                    ([rows, width], 1.0),
+                    ([lens[0], width], deviation),
+                    ([lens[1], width], deviation),
+                ];
+                let mut targets = picks(rows, first + second);
+                targets[0] = (first + second - 1) as u32;
+                self.differentiate(&matrices, &lens, |(matrices, vectors), pass| {
+                    let classes = [
+                        Classes {
+                            weight: Weight::rows(&matrices[1], 4..first + 4),
+                            bias: Weight::rows(&vectors[0], 4..first + 4),
+                        },
+                        Classes { weight: (&matrices[2]).into(), bias: (&vectors[1]).into() },
+                    ];
+                    linear_cross_entropy(
+                        matrices[0].val(),
+                        &classes[..1 + second.min(1)],
+                        &targets,
+                        pass,
+                    )
+                    .unsqueeze()
+                })
+            }
+            Case::Attention { lanes, heads, head, queries, remembered, window, dropped } => {
+                let width = heads * head;
+                let shapes = [
+                    [lanes * queries, 3 * width],
+                    [lanes * remembered.max(1), 2 * width],
+                    [remembered + queries, width],
+                ];
+                self.differentiate(
+                    &shapes.map(|shape| (shape, 0.7)),
+                    &[width; 2],
+                    |(matrices, vectors), pass| {
+                        let attention = RelativeAttention {
+                            heads,
+                            memory: (remembered > 0).then(|| {
+                                regroup(matrices[1].val(), [lanes, remembered, 2 * width], pass)
+                            }),
+                            positions: matrices[2].val(),
+                            content_bias: &vectors[0],
+                            position_bias: &vectors[1],
+                            window,
+                            dropout: dropout(pass, lanes * queries, dropped),
+                        };
+                        attention.apply(
+                            regroup(matrices[0].val(), [lanes, queries, 3 * width], pass),
+                            pass,
+                        )
+                    },
+                )
+            }
+            Case::Optimizer { rule, len, deviation } => {
+                let apply =
+                    if self.pass.references_only { Update::apply_reference } else { Update::apply };
+                let mut weight = self.normal(0, [len], deviation);
+                let (mut gradient, mut moments) =
+                    (weight.zeros_like(), vec![weight.zeros_like(); rule.moments()]);
+                for step in 1..4 {
+                    add_into(&mut gradient, self.normal(step, [len], 3.0));
+                    let update = Update {
+                        rule,
+                        step,
+                        rate: 0.1,
+                        betas: [0.9, 0.99],
+                        epsilon: 1e-3,
+                        weight_decay: 0.2,
+                        gradient_scale: 0.5,
+                    };
+                    apply(&update, &mut weight, &mut gradient, &mut moments);
+                }
+                let both = vec![weight.clone(), self.normal(4, [len + 9], 1.0)];
+                let squares = match self.pass.references_only {
+                    true => Tensor::cat(both, 0).square(),
+                    false => sums_of_squares(both),
+                };
+                let sum: f64 = HostValues::of(squares).iter().map(|&term| f64::from(term)).sum();
+                let sum = HostValues::from(vec![sum as f32]).to_tensor(self.device);
+                [weight, gradient, sum].into_iter().chain(moments).collect()
+            }
+        }
+    }
+}
+
+fn dropout(pass: &Pass, rows: usize, is_on: bool) -> Option<Dropout> {
+    pass.rows((0..rows as u64).map(|row| (row / 3, row % 3)))
+        .dropout(5, if is_on { 0.3 } else { 0.0 })
+}
+
+fn picks(count: usize, below: usize) -> Vec<u32> {
+    (0..count as u32).map(|i| random::draw(11, i) % below as u32).collect()
+}
+
+impl Case {
+    /// The output and every gradient. With `uses_store`, kernels add gradients into a [`WeightStore`].
+    pub fn results(&self, device: &Device, pass: Pass, uses_store: bool) -> Vec<Vec<f32>> {
+        let tensors = Trial { device, pass, uses_store }.run(*self);
+        tensors.into_iter().map(|tensor| HostValues::of(tensor).to_vec()).collect()
+    }
+}

@@ -1,0 +1,160 @@
+//! How attention is cut into tiles that fit a device.
+
+use burn::tensor::{DType, Tensor};
+use cubecl::features::MmaConfig;
+use cubecl::prelude::*;
+
+use super::tile::{Layout, Product, SIDE, straight, transposed};
+use crate::RelativeAttention;
+use crate::gpu::device::{Gpu, UNITS, element};
+use crate::gpu::node::values_of;
+use crate::gpu::warp::WARP;
+
+/// Rows of shared memory are this much longer than their values, so that eight of them lie in
+/// different banks.
+const SPARE: usize = 8;
+/// A wider head would not fit in a unit's registers.
+const WIDEST_HEAD: usize = 256;
+
+/// What a kernel is compiled for. Each warp takes 16 queries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tiling {
+    pub(super) head: usize,
+    /// `head`, padded.
+    pub(super) depth: usize,
+    pub(super) warps: usize,
+    /// The keys of a tile, in blocks of 16.
+    pub(super) blocks: usize,
+    pub(super) on_tensor_cores: bool,
+    pub(super) is_cuda: bool,
+}
+
+impl Tiling {
+    pub(super) fn units(self) -> usize {
+        self.warps * WARP
+    }
+
+    pub(super) fn queries(self) -> usize {
+        self.warps * SIDE
+    }
+
+    pub(super) fn keys(self) -> usize {
+        self.blocks * SIDE
+    }
+
+    /// The shared memory for `rows` rows of a head. Only tensor cores need them there.
+    pub(super) fn stage_len(self, rows: usize) -> usize {
+        if self.on_tensor_cores { rows * self.head_pitch() } else { 1 }
+    }
+
+    pub(super) fn head_pitch(self) -> usize {
+        self.depth + if self.on_tensor_cores { SPARE } else { 0 }
+    }
+
+    pub(super) fn score_pitch(self) -> usize {
+        self.keys() + SPARE
+    }
+
+    /// 16 queries meet a tile's keys at 15 more distances than there are keys.
+    pub(super) fn band_pitch(self) -> usize {
+        self.keys() + SIDE + SPARE
+    }
+
+    /// Rows of a head times `columns` other such rows.
+    pub(super) fn scoring(self, columns: usize) -> Product {
+        let Self { depth, on_tensor_cores, .. } = self;
+        let (left, right) = (straight(self.head_pitch()), transposed(self.head_pitch()));
+        Product { left, right, depth, columns, on_tensor_cores }
+    }
+
+    /// `depth` rows of a head, weighted by scores that lie as `left` says.
+    pub(super) fn mixing(self, left: Layout, depth: usize) -> Product {
+        let right = straight(self.head_pitch());
+        Product { left, right, depth, columns: self.depth, on_tensor_cores: self.on_tensor_cores }
+    }
+
+    fn shared_bytes(self, dtype: DType, is_backward: bool) -> usize {
+        let staged = self.stage_len(3 * self.queries() + 3 * self.keys());
+        let backward = if is_backward { self.head_pitch() + 2 * self.score_pitch() } else { 0 };
+        let values = staged + self.queries() * (self.band_pitch() + backward);
+        values * dtype.size() + 4 * self.units() + 256
+    }
+}
+
+/// The sizes of one use of attention, for kernels.
+#[derive(CubeLaunch, CubeType, Clone, Copy)]
+pub(super) struct Sizes {
+    pub(super) lanes: usize,
+    pub(super) heads: usize,
+    pub(super) queries: usize,
+    pub(super) keys: usize,
+    pub(super) window: usize,
+    /// Whole tiles of both passes.
+    pub(super) padded_queries: usize,
+    pub(super) padded_keys: usize,
+}
+
+/// The pitches of `[_, width]`, `[_, 2 · width]` and `[_, 3 · width]`.
+#[derive(CubeLaunch, CubeType, Clone, Copy)]
+pub(super) struct Pitches {
+    pub(super) single: usize,
+    pub(super) memory: usize,
+    pub(super) qkv: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    pub(super) forward: Tiling,
+    pub(super) backward: Tiling,
+    pub(super) sizes: Sizes,
+}
+
+impl Plan {
+    /// `None` if a head is too wide for the device.
+    pub(crate) fn new(qkv: &Tensor<3>, attention: &RelativeAttention) -> Option<Self> {
+        let ([lanes, queries, _], [keys, width]) = (qkv.dims(), attention.positions.dims());
+        let (gpu, dtype, heads) = (Gpu::of(&values_of(qkv.clone())), qkv.dtype(), attention.heads);
+        let (operand, cd_type) = (element(dtype), element(DType::F32));
+        let mma = MmaConfig { a_type: operand, b_type: operand, cd_type, m: 16, n: 8, k: 16 };
+        let is_cuda = gpu.is_cuda();
+        let on_tensor_cores = is_cuda && gpu.client.features().matmul.mma.contains(&mma);
+        let (head, room) = (width / heads, gpu.client.properties().hardware.max_shared_memory_size);
+        let depth = Some(head.next_multiple_of(SIDE)).filter(|&depth| depth <= WIDEST_HEAD)?;
+
+        // As few turns as `most` warps allow, and then as few warps.
+        let warps = |most: usize| queries.div_ceil(SIDE * queries.div_ceil(SIDE * most));
+        let tiling =
+            |warps, blocks| Tiling { head, depth, warps, blocks, on_tensor_cores, is_cuda };
+        // Several small cubes on a multiprocessor hide each other's loads.
+        let forward = [(5, 4), (4, 2), (2, 1), (1, 1)]
+            .map(|(most, blocks)| tiling(warps(most), blocks))
+            .into_iter()
+            .find(|tiling| tiling.shared_bytes(dtype, false) <= room)?;
+        // Each warp sums the gradient of 16 keys or of 16 values. One turn saves carrying those sums.
+        let most_blocks = if on_tensor_cores && depth <= 64 { 5 } else { UNITS / WARP / 2 };
+        let backward = (1..=most_blocks)
+            .rev()
+            .map(|most| warps(2 * most).div_ceil(2))
+            .map(|blocks| tiling(2 * blocks, blocks))
+            .find(|tiling| tiling.shared_bytes(dtype, true) <= room)?;
+
+        let padded = |len: usize, step: fn(Tiling) -> usize| {
+            len.next_multiple_of(step(forward)).max(len.next_multiple_of(step(backward)))
+        };
+        let sizes = Sizes {
+            lanes,
+            heads,
+            queries,
+            keys,
+            window: attention.window.unwrap_or(keys).min(keys),
+            padded_queries: padded(queries, Tiling::queries),
+            padded_keys: padded(keys, Tiling::keys),
+        };
+        Some(Self { forward, backward, sizes })
+    }
+
+    pub(super) fn sizes(&self) -> SizesLaunch {
+        let Sizes { lanes, heads, queries, keys, window, padded_queries, padded_keys } = self.sizes;
+        SizesLaunch::new(lanes, heads, queries, keys, window, padded_queries, padded_keys)
+    }
+}

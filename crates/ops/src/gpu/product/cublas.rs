@@ -1,0 +1,151 @@
+//! cuBLAS on cubecl's own stream. A call waits in the queue of the device's thread like any launch,
+//! so nothing is synchronised.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::error::Error;
+use std::ffi::c_void;
+
+use burn::tensor::DType;
+use burn_std::stream::StreamId;
+use cubecl::cuda::CudaRuntime;
+use cubecl_common::device::{Device, DeviceId};
+use cubecl_common::device_handle::DeviceHandle;
+use cubecl_server::runtime::Runtime;
+use cubecl_server::server::{BufferBinding, ServerError, ServerStorage};
+use cubecl_server::stream::{WriteScoped, failed_writing};
+use cudarc::cublas::{result, sys};
+
+use super::{Matrix, Operand};
+
+type Server = <CudaRuntime as Runtime>::Server;
+
+thread_local! {
+    /// A handle for each device and stream, kept as long as the process.
+    static HANDLES: RefCell<HashMap<(DeviceId, usize), sys::cublasHandle_t>> = RefCell::default();
+}
+
+/// A row-major matrix in device memory.
+pub(super) struct Place {
+    memory: BufferBinding,
+    dtype: DType,
+    pitch: i32,
+}
+
+impl Place {
+    pub(super) fn of(matrix: &Matrix) -> Self {
+        let memory = matrix.buffer.handle.clone().binding();
+        Self { memory, dtype: matrix.dtype, pitch: matrix.pitch() as i32 }
+    }
+
+    fn data_type(&self) -> sys::cudaDataType {
+        match self.dtype {
+            DType::BF16 => sys::cudaDataType::CUDA_R_16BF,
+            _ => sys::cudaDataType::CUDA_R_32F,
+        }
+    }
+}
+
+struct Call {
+    device: DeviceId,
+    stream: StreamId,
+    /// The left operand, the right one and the result.
+    places: [Place; 3],
+    transposed: [bool; 2],
+    /// The result's rows and columns, and the length of each sum.
+    sizes: [i32; 3],
+    adds: bool,
+}
+
+/// `out = left · right`, or with `adds`, `out += left · right`.
+pub(super) fn multiply(left: Operand, right: Operand, out: Place, adds: bool) {
+    let cubecl::Device::Cuda(device) = &left.matrix.gpu.device else {
+        panic!("cuBLAS runs on CUDA")
+    };
+    let ([rows, inner], [_, columns]) = (left.shape(), right.shape());
+    let call = Call {
+        device: device.to_id(),
+        stream: StreamId::current(),
+        places: [Place::of(left.matrix), Place::of(right.matrix), out],
+        transposed: [left.is_transposed, right.is_transposed],
+        sizes: [rows, columns, inner].map(|size| size as i32),
+        adds,
+    };
+    DeviceHandle::<Server>::new(call.device).submit(move |server| {
+        // As with a kernel, a failure is reported when something reads the result.
+        if let Err(cause) = call.run(server) {
+            let error = cause.downcast::<ServerError>().map_or_else(
+                |cause| ServerError::Generic {
+                    reason: format!("cuBLAS failed: {cause}"),
+                    backtrace: Default::default(),
+                },
+                |error| *error,
+            );
+            failed_writing(server, call.stream, vec![call.places[2].memory.clone()], error);
+        }
+    });
+}
+
+impl Call {
+    fn run(&self, server: &mut Server) -> Result<(), Box<dyn Error>> {
+        // This also makes the device's context current.
+        let mut address = |place: &Place| {
+            let memory = server.get_resource(place.memory.clone(), self.stream);
+            memory.map(|memory| memory.resource().ptr as *mut c_void)
+        };
+        let [left, right, out] = &self.places;
+        let (left_at, right_at, out_at) = (address(left)?, address(right)?, address(out)?);
+        let stream = server.write_streams().resolve(self.stream, [].iter())?.current().sys;
+        let handle = HANDLES.with_borrow_mut(|handles| {
+            match handles.entry((self.device, stream.addr())) {
+                Entry::Occupied(known) => Ok(*known.get()),
+                Entry::Vacant(new) => open(stream.cast()).map(|handle| *new.insert(handle)),
+            }
+        })?;
+
+        let [left_op, right_op] = self.transposed.map(|is_transposed| match is_transposed {
+            true => sys::cublasOperation_t::CUBLAS_OP_T,
+            false => sys::cublasOperation_t::CUBLAS_OP_N,
+        });
+        let ([rows, columns, inner], one, kept) = (self.sizes, 1f32, f32::from(self.adds));
+        // SAFETY: each place holds its matrix, and is freed only in this stream's order.
+        // cuBLAS is column-major, so it is asked for outᵀ = rightᵀ · leftᵀ.
+        unsafe {
+            result::gemm_ex(
+                handle,
+                right_op,
+                left_op,
+                columns,
+                rows,
+                inner,
+                (&raw const one).cast(),
+                right_at,
+                right.data_type(),
+                right.pitch,
+                left_at,
+                left.data_type(),
+                left.pitch,
+                (&raw const kept).cast(),
+                out_at,
+                out.data_type(),
+                out.pitch,
+                sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn open(stream: sys::cudaStream_t) -> Result<sys::cublasHandle_t, result::CublasError> {
+    let handle = result::create_handle()?;
+    // SAFETY: the handle is new, and cubecl keeps its streams for good.
+    unsafe {
+        result::set_stream(handle, stream)?;
+        // By default, cuBLAS may add the parts of a split sum in bf16.
+        let f32_sums = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+        sys::cublasSetMathMode(handle, f32_sums).result()?;
+    }
+    Ok(handle)
+}

@@ -1,0 +1,94 @@
+//! Stands in for NVIDIA's driver and cuBLAS, so that kiln's CUDA path runs with no GPU. Kernels are
+//! compiled and counted, but never run.
+//!
+//! `DRIVER_ARCH` is the GPU to claim: 80 or 90. The folder `DRIVER_OUT` gets each module's PTX, and
+//! `calls.txt`, which has a line for each launch, product, wait and allocation.
+
+#![allow(non_snake_case)]
+
+use std::ffi::{CStr, c_char, c_void};
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+type Address = *mut c_void;
+
+unsafe extern "C" {
+    fn calloc(count: usize, size: usize) -> Address;
+    fn free(memory: Address);
+}
+
+static OUT: LazyLock<PathBuf> = LazyLock::new(|| std::env::var("DRIVER_OUT").unwrap().into());
+static CALLS: LazyLock<File> = LazyLock::new(|| File::create(OUT.join("calls.txt")).unwrap());
+static MODULES: AtomicUsize = AtomicUsize::new(0);
+
+fn record(call: String) {
+    (&*CALLS).write_all((call + "\n").as_bytes()).unwrap();
+}
+
+/// Functions that succeed. Each names only the leading arguments that it uses.
+macro_rules! functions {
+    ($([$($name:ident),+] $arguments:tt $body:block)*) => {
+        $($(#[unsafe(no_mangle)]
+        unsafe extern "C" fn $name $arguments -> i32 {
+            #[allow(unused_unsafe)]
+            unsafe { $body };
+            0
+        })+)*
+    };
+}
+
+functions! {
+    [cuInit, cuCtxSetCurrent, cuFuncSetAttribute, cuEventRecord, cuEventDestroy_v2,
+        cuStreamWaitEvent, cuDeviceGetPCIBusId, cublasSetStream_v2, cublasSetMathMode] () {}
+    [cuDevicePrimaryCtxRetain, cuStreamCreate, cuEventCreate, cublasCreate_v2] (handle: *mut usize) {
+        *handle = 1
+    }
+    [cuDriverGetVersion] (version: *mut i32) { *version = 13000 }
+    [cuDeviceGetCount] (count: *mut i32) { *count = 1 }
+    [cuDeviceGet] (device: *mut i32) { *device = 0 }
+    [cuDeviceGetName] (name: *mut c_char) { name.copy_from(c"stand-in".as_ptr(), 9) }
+    [cuDeviceTotalMem_v2] (bytes: *mut usize) { *bytes = 80 << 30 }
+    [cuDeviceGetAttribute] (value: *mut i32, attribute: i32) {
+        let arch: i32 = std::env::var("DRIVER_ARCH").unwrap().parse().unwrap();
+        // The numbers of `CUdevice_attribute`.
+        *value = match attribute {
+            1..=3 => 1024,
+            4 => 64,
+            5 => i32::MAX,
+            6 | 7 => 65535,
+            10 => 32,
+            16 => 132,
+            75 => arch / 10,
+            76 => arch % 10,
+            97 => (if arch == 90 { 227 } else { 163 }) << 10,
+            _ => 0,
+        }
+    }
+    [cuMemAlloc_v2] (memory: *mut Address, bytes: usize) {
+        record(format!("allocate {bytes}"));
+        *memory = calloc(bytes, 1)
+    }
+    [cuMemAllocHost_v2] (memory: *mut Address, bytes: usize) { *memory = calloc(bytes, 1) }
+    [cuMemFree_v2, cuMemFreeHost] (memory: Address) { free(memory) }
+    // Device memory stays zero, so its pages are never touched.
+    [cuMemcpyHtoDAsync_v2, cuMemcpyDtoDAsync_v2, cuMemcpy2DAsync_v2] () {}
+    [cuMemcpyDtoHAsync_v2] (to: Address, _from: Address, bytes: usize) {
+        record("read".into());
+        to.write_bytes(0, bytes)
+    }
+    [cuEventSynchronize, cuStreamSynchronize] () { record("wait".into()) }
+    [cuModuleLoadData] (module: *mut usize, ptx: *const c_char) {
+        *module = MODULES.fetch_add(1, Ordering::Relaxed) + 1;
+        std::fs::write(OUT.join(format!("{}.ptx", *module)), CStr::from_ptr(ptx).to_bytes()).unwrap()
+    }
+    [cuModuleGetFunction] (function: *mut *mut c_char, _module: *mut c_void, name: *const c_char) {
+        *function = CStr::from_ptr(name).to_owned().into_raw()
+    }
+    [cuLaunchKernel] (function: *const c_char) {
+        record(format!("launch {}", CStr::from_ptr(function).to_str().unwrap()))
+    }
+    [cublasGemmEx] () { record("launch cublas".into()) }
+}
