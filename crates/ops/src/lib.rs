@@ -39,4 +39,4 @@ pub use linear::Linear;
 pub use norm::LayerNorm;
 pub use pass::{Pass, Precision};
 pub use regroup::regroup;
-pub use weights::{Slot, Weight, WeightStore, flat_values};
+pub use weights::{Slot, Weight, WeightStore, flat_values, map_flat};

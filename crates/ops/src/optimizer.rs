@@ -1,9 +1,10 @@
 //! The arithmetic of an optimizer step, on flat f32 tensors outside autodiff.
 
+use burn::module::Module;
 use burn::tensor::Tensor;
 
-use crate::cpu;
 use crate::pass::is_cpu;
+use crate::{WeightStore, cpu, map_flat};
 
 /// An update rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,25 +49,6 @@ pub struct Update {
 }
 
 impl Update {
-    /// Updates `weight` and its `moments`, and clears `gradient`.
-    pub fn apply(
-        &self,
-        weight: &mut Tensor<1>,
-        gradient: &mut Tensor<1>,
-        moments: &mut [Tensor<1>],
-    ) {
-        assert_eq!(moments.len(), self.rule.moments());
-        #[cfg(feature = "gpu")]
-        if crate::gpu::has_kernels(&weight.device()) {
-            return crate::gpu::optimizer::update(self, weight, gradient, moments);
-        }
-        if is_cpu(&weight.device()) {
-            cpu::optimizer::update(self, weight, gradient, moments);
-        } else {
-            self.apply_reference(weight, gradient, moments);
-        }
-    }
-
     /// What undoes each moment's bias toward its starting value of zero.
     pub(crate) fn bias_corrections(&self) -> [f64; 2] {
         match self.rule {
@@ -75,8 +57,8 @@ impl Update {
         }
     }
 
-    /// [`Self::apply`] in plain burn operations.
-    pub fn apply_reference(
+    /// Updates `weight` and its `moments` in plain burn operations, and clears `gradient`.
+    pub(crate) fn apply_reference(
         &self,
         weight: &mut Tensor<1>,
         gradient: &mut Tensor<1>,
@@ -108,18 +90,48 @@ impl Update {
     }
 }
 
-/// Terms that add up to the sum of the squares of all `tensors`, on their device.
-pub fn sums_of_squares(tensors: Vec<Tensor<1>>) -> Tensor<1> {
-    let device = tensors[0].device();
-    #[cfg(feature = "gpu")]
-    if crate::gpu::has_kernels(&device) {
-        return crate::gpu::optimizer::sums_of_squares(tensors);
+impl WeightStore {
+    /// Terms that add up to the square of the norm of all gradients, on their device.
+    pub fn gradient_squares(&self) -> Tensor<1> {
+        #[cfg(feature = "gpu")]
+        if crate::gpu::has_kernels(&self.slots()[0].device) {
+            return crate::gpu::optimizer::gradient_squares(self.slots());
+        }
+        let sum = |values: &mut Tensor<1>| match is_cpu(&values.device()) {
+            true => cpu::optimizer::sum_of_squares(values.clone()),
+            false => values.clone().square().sum(),
+        };
+        Tensor::cat(self.slots().iter().map(|slot| slot.with_gradient(sum)).collect(), 0)
     }
-    let sum = |values: Tensor<1>| match is_cpu(&device) {
-        true => cpu::optimizer::sum_of_squares(values),
-        false => values.square().sum(),
-    };
-    Tensor::cat(tensors.into_iter().map(sum).collect(), 0)
+
+    /// Applies `update` to `model`, which is outside autodiff, and clears the gradients. `moments`
+    /// has a list for each slot, empty before the first update. Vectors get no weight decay.
+    pub fn update<M: Module>(
+        &self,
+        model: M,
+        moments: &mut [Vec<Tensor<1>>],
+        update: &Update,
+    ) -> M {
+        #[cfg(feature = "gpu")]
+        let mut on_gpu = crate::gpu::optimizer::Updates::default();
+        let model = map_flat(model, |index, weight| {
+            let (slot, moments) = (&self.slots()[index], &mut moments[index]);
+            moments.resize_with(update.rule.moments(), || slot.zeros());
+            let weight_decay = if slot.shape.num_dims() > 1 { update.weight_decay } else { 0.0 };
+            let update = Update { weight_decay, ..*update };
+            #[cfg(feature = "gpu")]
+            if crate::gpu::has_kernels(&slot.device) {
+                return on_gpu.push(&update, slot, weight, moments);
+            }
+            let apply =
+                if is_cpu(&slot.device) { cpu::optimizer::update } else { Update::apply_reference };
+            slot.with_gradient(|gradient| apply(&update, weight, gradient, moments));
+            slot.invalidate();
+        });
+        #[cfg(feature = "gpu")]
+        on_gpu.flush(update);
+        model
+    }
 }
 
 /// `sum += term`, both on one device.

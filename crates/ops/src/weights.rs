@@ -9,8 +9,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use burn::module::{Module, ModuleVisitor, Param, ParamId};
-use burn::tensor::{DType, Device, Gradients, Tensor};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::{DType, Device, Gradients, Shape, Tensor};
 
 use crate::cpu::parameter::PackedCopies;
 use crate::optimizer::add_into;
@@ -46,14 +46,13 @@ impl<'a, const D: usize> From<&'a Param<Tensor<D>>> for Weight<'a, D> {
 
 /// What is kept beside one parameter.
 pub struct Slot {
-    len: usize,
-    rank: usize,
-    device: Device,
+    pub(crate) shape: Shape,
+    pub(crate) device: Device,
     /// Made at first use, so that evaluation never pays for it.
-    gradient: Mutex<Option<Tensor<1>>>,
+    pub(crate) gradient: Mutex<Option<Tensor<1>>>,
     pub(crate) packed: PackedCopies,
     #[cfg(feature = "gpu")]
-    pub(crate) padded: crate::gpu::parameter::PaddedCopies,
+    pub(crate) resident: crate::gpu::resident::Resident,
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -61,26 +60,32 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Slot {
-    /// The parameter's number of dimensions.
-    pub fn rank(&self) -> usize {
-        self.rank
+    /// Runs `allocate` for memory that lasts through a run. A GPU then keeps it out of the pool that
+    /// it searches for every activation.
+    pub(crate) fn lasting<R: Send>(&self, allocate: impl Fn() -> R + Send) -> R {
+        self.device.memory_persistent_allocations((), move |()| allocate())
     }
 
     /// Zeros in the parameter's size, flat, on its device.
     pub fn zeros(&self) -> Tensor<1> {
-        Tensor::zeros([self.len], (&self.device, DType::F32))
+        self.lasting(|| Tensor::zeros([self.shape.num_elements()], (&self.device, DType::F32)))
     }
 
     /// Lends the gradient: flat, f32, and the sum of all passes since it was last cleared.
     pub fn with_gradient<R>(&self, borrower: impl FnOnce(&mut Tensor<1>) -> R) -> R {
-        borrower(lock(&self.gradient).get_or_insert_with(|| self.zeros()))
+        let mut gradient = lock(&self.gradient);
+        #[cfg(feature = "gpu")]
+        if gradient.is_none() {
+            *gradient = self.resident.take_gradient();
+        }
+        borrower(gradient.get_or_insert_with(|| self.zeros()))
     }
 
-    /// Drops the packed copies. Call it whenever the parameter changes.
+    /// Drops the packed copies. Call it whenever the parameter changes, except through [`WeightStore::update`].
     pub fn invalidate(&self) {
         self.packed.clear();
         #[cfg(feature = "gpu")]
-        self.padded.clear();
+        self.resident.drop_copy();
     }
 }
 
@@ -100,13 +105,12 @@ impl WeightStore {
                 let earlier = self.0.index.insert(param.id, self.0.slots.len());
                 assert!(earlier.is_none(), "a model stores a tied parameter once, not as clones");
                 self.0.slots.push(Arc::new(Slot {
-                    len: param.lazy_shape().num_elements(),
-                    rank: D,
+                    shape: param.lazy_shape(),
                     device: param.lazy_device().without_autodiff(),
                     gradient: Mutex::default(),
                     packed: PackedCopies::default(),
                     #[cfg(feature = "gpu")]
-                    padded: Default::default(),
+                    resident: Default::default(),
                 }));
             }
         }
@@ -132,7 +136,7 @@ impl WeightStore {
             fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
                 if let Some(gradient) = param.val().grad_remove(&mut self.1) {
                     let slot = self.0.slot(param.id).expect("the store was made for this model");
-                    slot.with_gradient(|sum| add_into(sum, gradient.reshape([slot.len])));
+                    slot.with_gradient(|sum| add_into(sum, gradient.reshape([-1])));
                 }
             }
         }
@@ -151,4 +155,20 @@ pub fn flat_values(model: &impl Module) -> Vec<(ParamId, Tensor<1>)> {
     let mut flatten = Flatten(Vec::new());
     model.visit(&mut flatten);
     flatten.0
+}
+
+/// Lends each parameter of `model` to `change`, flat, with its index in the order of visits.
+pub fn map_flat<M: Module>(model: M, change: impl FnMut(usize, &mut Tensor<1>)) -> M {
+    struct Flat<F>(usize, F);
+    impl<F: FnMut(usize, &mut Tensor<1>)> ModuleMapper for Flat<F> {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|tensor| {
+                let (shape, mut flat) = (tensor.dims(), tensor.reshape([-1]));
+                (self.1)(self.0, &mut flat);
+                self.0 += 1;
+                flat.reshape(shape)
+            })
+        }
+    }
+    model.map(&mut Flat(0, change))
 }

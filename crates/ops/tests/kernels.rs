@@ -46,15 +46,7 @@ fn shapes_beyond_one_cache_block() {
         check(Case::Linear { rows, from, to, input_major, biased: true, relu, dropped });
     }
     check(Case::CrossEntropy { rows: 9, width: 7, first: 7001, second: 2 });
-}
-
-#[test]
-fn squares_are_summed_over_all_tasks() {
-    let values = kiln_ops::random::normal(&[4], 100_003, 0.0, 1.0);
-    let exact: f64 = values.iter().map(|&x| f64::from(x).powi(2)).sum();
-    let tensor = HostValues::from(values).to_tensor(&Device::flex());
-    let sum = HostValues::of(kiln_ops::optimizer::sums_of_squares(vec![tensor]));
-    assert!(kiln_ops::check::relative_error(&sum, &[exact as f32]) < 1e-6);
+    check(Case::Optimizer { rule: kiln_ops::optimizer::Rule::Lamb, len: 100_003, deviation: 1.0 });
 }
 
 #[test]

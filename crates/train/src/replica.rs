@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use burn::module::{Module, ModuleMapper, Param};
+use burn::module::Module;
 use burn::tensor::{Device, Tensor};
-use kiln_ops::optimizer::{Update, sums_of_squares};
-use kiln_ops::{HostValues, WeightStore};
+use kiln_ops::optimizer::Update;
+use kiln_ops::{HostValues, WeightStore, map_flat};
 
 use crate::{Batches, Pass, Totals};
 
@@ -55,7 +55,9 @@ pub(crate) struct Replica<M> {
 impl<M: Module> Replica<M> {
     pub(crate) fn new(model: &M, device: &Device) -> Self {
         let model = map_flat(model.valid(), |_, weight| {
-            *weight = HostValues::of(weight.clone()).to_tensor(device)
+            let values = HostValues::of(weight.clone());
+            *weight =
+                device.memory_persistent_allocations(values, |values| values.to_tensor(device))
         });
         let store = WeightStore::new(&model);
         Self {
@@ -102,22 +104,13 @@ impl<M: Module> Replica<M> {
 
     /// Waits for `pending`, and with it for the norm of the store's gradients.
     pub(crate) fn finish_with_norm(&self, pending: Pending) -> (Totals, f64) {
-        let gradients = self.store.slots().iter().map(|slot| slot.with_gradient(|sum| sum.clone()));
-        pending.read(Some(sums_of_squares(gradients.collect())))
+        pending.read(Some(self.store.gradient_squares()))
     }
 
     /// Applies `update` and clears the gradients.
     pub(crate) fn update(&mut self, update: Update) {
-        let (store, mut moments) = (self.store.clone(), std::mem::take(&mut self.moments));
-        self.change_weights(|index, weight| {
-            let (slot, moments) = (&store.slots()[index], &mut moments[index]);
-            moments.resize_with(update.rule.moments(), || slot.zeros());
-            let weight_decay = if slot.rank() > 1 { update.weight_decay } else { 0.0 };
-            slot.with_gradient(|gradient| {
-                Update { weight_decay, ..update }.apply(weight, gradient, moments)
-            });
-        });
-        self.moments = moments;
+        self.model =
+            self.model.take().map(|model| self.store.update(model, &mut self.moments, &update));
     }
 
     /// Drops the step's gradients, and what it carried, which may be as broken as they are.
@@ -130,20 +123,4 @@ impl<M: Module> Replica<M> {
         self.model = self.model.take().map(|model| map_flat(model, change));
         self.store.slots().iter().for_each(|slot| slot.invalidate());
     }
-}
-
-/// Lends each parameter of `model` to `change`, flat, with its index in the order of visits.
-fn map_flat<M: Module>(model: M, change: impl FnMut(usize, &mut Tensor<1>)) -> M {
-    struct Flat<F>(usize, F);
-    impl<F: FnMut(usize, &mut Tensor<1>)> ModuleMapper for Flat<F> {
-        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-            param.map(|tensor| {
-                let (shape, mut flat) = (tensor.dims(), tensor.reshape([-1]));
-                (self.1)(self.0, &mut flat);
-                self.0 += 1;
-                flat.reshape(shape)
-            })
-        }
-    }
-    model.map(&mut Flat(0, change))
 }

@@ -1,12 +1,13 @@
 //! Each operation on seeded inputs, forward and backward.
 
-use burn::module::Param;
+use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
-use crate::optimizer::{Rule, Update, add_into, sums_of_squares};
+use crate::optimizer::{Rule, Update, add_into};
 use crate::{
     Classes, Dropout, HostValues, LayerNorm, Linear, Pass, RelativeAttention, Weight, WeightStore,
-    embedding, linear_cross_entropy, newest_rows, random, regroup, scale_and_drop, select_rows,
+    embedding, flat_values, linear_cross_entropy, map_flat, newest_rows, random, regroup,
+    scale_and_drop, select_rows,
 };
 
 /// An operation, with the sizes and options that its own documentation explains.
@@ -202,35 +203,68 @@ impl Trial<'_> {
                     },
                 )
             }
-            Case::Optimizer { rule, len, deviation } => {
-                let apply =
-                    if self.pass.references_only { Update::apply_reference } else { Update::apply };
-                let mut weight = self.normal(0, [len], deviation);
-                let (mut gradient, mut moments) =
-                    (weight.zeros_like(), vec![weight.zeros_like(); rule.moments()]);
-                for step in 1..4 {
-                    add_into(&mut gradient, self.normal(step, [len], 3.0));
-                    let update = Update {
-                        rule,
-                        step,
-                        rate: 0.1,
-                        betas: [0.9, 0.99],
-                        epsilon: 1e-3,
-                        weight_decay: 0.2,
-                        gradient_scale: 0.5,
-                    };
-                    apply(&update, &mut weight, &mut gradient, &mut moments);
-                }
-                let both = vec![weight.clone(), self.normal(4, [len + 9], 1.0)];
-                let squares = match self.pass.references_only {
-                    true => Tensor::cat(both, 0).square(),
-                    false => sums_of_squares(both),
-                };
-                let sum: f64 = HostValues::of(squares).iter().map(|&term| f64::from(term)).sum();
-                let sum = HostValues::from(vec![sum as f32]).to_tensor(self.device);
-                [weight, gradient, sum].into_iter().chain(moments).collect()
-            }
+            Case::Optimizer { rule, len, deviation } => self.optimize(rule, len, deviation),
         }
+    }
+
+    /// The weights, gradients and moments after three steps, and each step's squared norm.
+    fn optimize(&self, rule: Rule, len: usize, deviation: f32) -> Vec<Tensor<1>> {
+        let matrix =
+            Param::from_tensor(self.normal(0, [len.div_ceil(37), 37], deviation).autodiff());
+        // More weights than one launch of a GPU takes.
+        let vector = |extra| {
+            Param::from_tensor(
+                self.normal(extra, [len % 50 + extra as usize], deviation).autodiff(),
+            )
+        };
+        let mut model = (matrix, (1..35).map(vector).collect::<Vec<_>>()).valid();
+        let store = WeightStore::new(&model);
+        let (slots, mut results) = (store.slots(), Vec::new());
+        let mut moments = vec![Vec::new(); slots.len()];
+        let product = |weight: &Param<Tensor<2>>, pass: &Pass| {
+            Linear::new(weight)
+                .apply(self.normal(5, [3, 37], 1.0), pass)
+                .cast(DType::F32)
+                .reshape([-1])
+        };
+        let stored = self.pass.clone().with_store(&store);
+        for step in 1..4 {
+            // The store's copy of a weight must follow each update.
+            results.push(product(&model.0, &stored) - product(&model.0, &self.pass));
+            for (seed, slot) in (100 * step..).zip(slots) {
+                slot.with_gradient(|sum| add_into(sum, self.normal(seed, sum.dims(), 3.0)));
+            }
+            let update = Update {
+                rule,
+                step,
+                rate: 0.1,
+                betas: [0.9, 0.99],
+                epsilon: 1e-3,
+                weight_decay: 0.2,
+                gradient_scale: 0.5,
+            };
+            let mut squares = Vec::new();
+            if self.pass.references_only {
+                model = map_flat(model, |index, weight| {
+                    let update =
+                        Update { weight_decay: if index == 0 { 0.2 } else { 0.0 }, ..update };
+                    moments[index].resize_with(rule.moments(), || weight.zeros_like());
+                    slots[index].with_gradient(|gradient| {
+                        squares.push(gradient.clone().square());
+                        update.apply_reference(weight, gradient, &mut moments[index]);
+                    });
+                });
+            } else {
+                squares.push(store.gradient_squares());
+                model = store.update(model, &mut moments, &update);
+            }
+            let sum: f64 =
+                HostValues::of(Tensor::cat(squares, 0)).iter().map(|&term| f64::from(term)).sum();
+            results.push(HostValues::from(vec![sum as f32]).to_tensor(self.device));
+        }
+        results.extend(flat_values(&model).into_iter().map(|(_, weight)| weight));
+        results.extend(slots.iter().map(|slot| slot.with_gradient(|sum| sum.clone())));
+        results.into_iter().chain(moments.into_iter().flatten()).collect()
     }
 }
 

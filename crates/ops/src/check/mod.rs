@@ -37,13 +37,14 @@ impl Case {
     pub fn check(&self, device: &Device, precision: Precision) -> Result<f32, String> {
         let expected = self.results(&Device::flex(), pass().with_references(), false);
         let actual = self.results(device, pass().with_precision(precision), true);
+        assert_eq!(actual.len(), expected.len());
         let errors = actual.iter().zip(&expected).map(|(a, b)| relative_error(a, b));
-        let errors: Vec<_> = errors.collect();
-        let (worst, allowed) =
-            (errors.iter().copied().fold(0.0, f32::max), self.tolerance(precision));
+        let (index, worst) =
+            errors.enumerate().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
+        let allowed = self.tolerance(precision);
         if worst > allowed {
             return Err(format!(
-                "{self:?} in {precision:?} has errors of {errors:?} in its output and gradients, where {allowed} is allowed"
+                "{self:?} in {precision:?}: result {index} has an error of {worst}, where {allowed} is allowed"
             ));
         }
         Ok(worst)

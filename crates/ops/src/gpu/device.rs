@@ -25,6 +25,14 @@ impl Gpu {
         Self { client: tensor.client.clone(), device: tensor.device.clone() }
     }
 
+    pub(super) fn at(device: &Device) -> Self {
+        let DispatchDevice::Cube(device) = device.clone().without_autodiff().as_dispatch().clone()
+        else {
+            panic!("GPU kernels run on a GPU")
+        };
+        Self { client: device.client(), device }
+    }
+
     pub(super) fn as_burn(&self) -> Device {
         DispatchDevice::Cube(self.device.clone()).into()
     }

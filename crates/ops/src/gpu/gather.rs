@@ -13,11 +13,11 @@ pub(crate) fn embedding(table: Weight<2>, ids: &[u32], pass: &Pass) -> Tensor<2>
     let mut node = Node::new(pass);
     let (table, ids) = (Parameter::new(&mut node, table), ids.to_vec());
     let output = Matrix::empty(&table.gpu, ids.len(), table.columns, pass.precision().dtype());
-    let Span { buffer, start } = &table.span;
+    let Span { buffer, start, .. } = &table.span;
     copy_rows(buffer, DType::F32, *start, table.columns, Some(&ids), &output);
     node.finish(output.into_tensor(), move |upstream, outgoing| {
         if let Some(gradient) = table.gradient(outgoing) {
-            add_rows(&upstream.into(), &ids, &gradient, DType::F32, table.columns);
+            add_rows(&upstream.into(), &ids, &gradient, DType::F32);
         }
     })
 }
@@ -34,8 +34,8 @@ pub(crate) fn select_rows(x: Tensor<2>, rows: &[u32], pass: &Pass) -> Tensor<2> 
         let sum = Matrix::own(earlier.unwrap_or_else(|| {
             Matrix::zeros(&upstream.gpu, count, upstream.columns, upstream.dtype).into_tensor()
         }));
-        let all = Span { buffer: sum.buffer.clone(), start: 0 };
-        add_rows(&upstream, &rows, &all, sum.dtype, sum.pitch());
+        let all = Span { buffer: sum.buffer.clone(), start: 0, pitch: sum.pitch() };
+        add_rows(&upstream, &rows, &all, sum.dtype);
         outgoing.give(port, sum.into_tensor());
     })
 }
@@ -108,7 +108,7 @@ pub(super) fn load<S: Float, E: Float, N: Size>(
 
 /// Adds row `i` of `from` to row `targets[i]` of `to`. The host groups the rows by target, so that
 /// one unit makes each sum.
-fn add_rows(from: &Matrix, targets: &[u32], to: &Span, dtype: DType, pitch: usize) {
+fn add_rows(from: &Matrix, targets: &[u32], to: &Span, dtype: DType) {
     let mut pairs: Vec<(u32, u32)> = targets.iter().copied().zip(0..).collect();
     pairs.sort_unstable();
     // Each group's target, first place and end; then the rows in that order.
@@ -132,7 +132,7 @@ fn add_rows(from: &Matrix, targets: &[u32], to: &Span, dtype: DType, pitch: usiz
             from.columns,
             from.pitch(),
             to.start,
-            pitch,
+            to.pitch,
             [from.element(), element(dtype)],
         );
     }

@@ -56,6 +56,16 @@ impl Matrix {
         copy
     }
 
+    /// `rows` rows from `first` on, unless the device cannot bind memory at that offset.
+    pub(super) fn view(self, first: usize, rows: usize) -> Option<Self> {
+        let offset = (first * self.pitch() * self.dtype.size()) as u64;
+        let can_bind = self.gpu.is_cuda()
+            || offset.is_multiple_of(self.gpu.client.properties().memory.alignment);
+        let len = rows * self.pitch();
+        let buffer = Buffer { handle: self.buffer.handle.offset_start(offset), len };
+        can_bind.then_some(Self { buffer, rows, ..self })
+    }
+
     pub(super) fn empty_like(&self) -> Self {
         Self::empty(&self.gpu, self.rows, self.columns, self.dtype)
     }

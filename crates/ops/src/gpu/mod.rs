@@ -19,8 +19,9 @@ pub(crate) mod matrix;
 mod node;
 pub(crate) mod norm;
 pub(crate) mod optimizer;
-pub(crate) mod parameter;
+mod parameter;
 mod product;
+pub(crate) mod resident;
 mod sums;
 mod warp;
 

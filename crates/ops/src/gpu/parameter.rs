@@ -1,8 +1,6 @@
 //! A kernel's view of a weight: its values, its padded copies and its gradient.
 
-use std::collections::HashMap;
-use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::tensor::{DType, Shape};
 use cubecl::prelude::*;
@@ -11,26 +9,17 @@ use super::device::{Buffer, Gpu};
 use super::gather::copy_rows;
 use super::matrix::Matrix;
 use super::node::{Node, Outgoing};
+use super::resident::rows_and_columns;
 use crate::node::Port;
 use crate::pass::cast;
-use crate::weights::lock;
 use crate::{Slot, Weight};
 
-/// Each run of a weight's rows that products have asked for since it last changed.
-#[derive(Default)]
-pub(crate) struct PaddedCopies(Mutex<HashMap<(Range<usize>, DType), Matrix>>);
-
-impl PaddedCopies {
-    pub(crate) fn clear(&self) {
-        lock(&self.0).clear();
-    }
-}
-
-/// The f32 values of `buffer` from `start` on, in rows with no padding.
+/// The values of `buffer` from `start` on, in rows that lie `pitch` apart.
 #[derive(Clone)]
 pub(super) struct Span {
     pub(super) buffer: Buffer,
     pub(super) start: usize,
+    pub(super) pitch: usize,
 }
 
 /// A [`Span`] that a kernel reads.
@@ -60,6 +49,7 @@ impl Values {
 pub(super) struct Parameter {
     pub(super) gpu: Gpu,
     pub(super) span: Span,
+    first_row: usize,
     pub(super) rows: usize,
     pub(super) columns: usize,
     shape: Shape,
@@ -77,8 +67,8 @@ impl Parameter {
         let (gpu, shape) = (Gpu::of(&all), all.meta.shape().clone());
         let columns = shape.num_elements() / shape[0];
         let slot = node.pass.store.as_ref().and_then(|store| store.slot(param.id)).cloned();
-        let span = Span { buffer: all.into(), start: rows.start * columns };
-        Self { gpu, span, rows: rows.len(), columns, shape, port, slot }
+        let span = Span { buffer: all.into(), start: rows.start * columns, pitch: columns };
+        Self { gpu, span, first_row: rows.start, rows: rows.len(), columns, shape, port, slot }
     }
 
     pub(super) fn arg(&self) -> ValuesLaunch {
@@ -87,28 +77,28 @@ impl Parameter {
 
     /// The rows in use, as an operand of products.
     pub(super) fn padded(&self, dtype: DType) -> Matrix {
-        let Span { buffer, start } = &self.span;
-        let pad = || {
-            let copy = Matrix::empty(&self.gpu, self.rows, self.columns, dtype);
-            copy_rows(buffer, DType::F32, *start, self.columns, None, &copy);
+        let Self { gpu, span, first_row, rows, columns, .. } = self;
+        let whole = self.slot.as_ref().map(|slot| slot.padded_copy(gpu, &span.buffer, dtype));
+        whole.and_then(|whole| whole.view(*first_row, *rows)).unwrap_or_else(|| {
+            let copy = Matrix::empty(gpu, *rows, *columns, dtype);
+            copy_rows(&span.buffer, DType::F32, span.start, span.pitch, None, &copy);
             copy
-        };
-        let Some(slot) = &self.slot else { return pad() };
-        let span = *start..start + self.rows * self.columns;
-        lock(&slot.padded.0).entry((span, dtype)).or_insert_with(pad).clone()
+        })
     }
 
     /// The gradient of the rows in use, for kernels to add to; `None` if the weight is frozen.
     pub(super) fn gradient(&self, outgoing: &mut Outgoing) -> Option<Span> {
-        let buffer = match &self.slot {
+        let whole = match &self.slot {
             _ if !self.port.is_tracked => return None,
-            Some(slot) => slot.with_gradient(Buffer::in_place),
+            Some(slot) => slot.padded_gradient(),
             None => {
-                let fresh = self.gpu.zeros(self.span.buffer.len, DType::F32);
-                outgoing.give(self.port, self.gpu.tensor(fresh.clone(), self.shape.clone()));
+                let [rows, columns] = rows_and_columns(&self.shape);
+                let fresh = Matrix::zeros(&self.gpu, rows, columns, DType::F32);
+                outgoing.give(self.port, fresh.clone().into_shape(self.shape.clone()));
                 fresh
             }
         };
-        Some(Span { buffer, start: self.span.start })
+        let pitch = if self.shape.num_dims() > 1 { whole.pitch() } else { 1 };
+        Some(Span { buffer: whole.buffer, start: self.first_row * pitch, pitch })
     }
 }

@@ -59,7 +59,7 @@ impl Terms {
         let (Self { matrix, rows }, mut sums) = (self, SequenceArg::new());
         let (gpu, mut count) = (&matrix.gpu, 0);
         for (vector, gradient) in gradients.into_iter().enumerate() {
-            if let Some(Span { buffer, start }) = gradient {
+            if let Some(Span { buffer, start, .. }) = gradient {
                 sums.push(SumLaunch::new(buffer.arg(), start, vector * rows));
                 count += 1;
             }

@@ -17,7 +17,7 @@ use cubecl_server::server::{BufferBinding, ServerError, ServerStorage};
 use cubecl_server::stream::{WriteScoped, failed_writing};
 use cudarc::cublas::{result, sys};
 
-use super::{Matrix, Operand};
+use super::{Matrix, Operand, Span};
 
 type Server = <CudaRuntime as Runtime>::Server;
 
@@ -37,6 +37,12 @@ impl Place {
     pub(super) fn of(matrix: &Matrix) -> Self {
         let memory = matrix.buffer.handle.clone().binding();
         Self { memory, dtype: matrix.dtype, pitch: matrix.pitch() as i32 }
+    }
+
+    pub(super) fn of_gradient(gradient: &Span) -> Self {
+        let offset = (gradient.start * DType::F32.size()) as u64;
+        let memory = gradient.buffer.handle.clone().offset_start(offset).binding();
+        Self { memory, dtype: DType::F32, pitch: gradient.pitch as i32 }
     }
 
     fn data_type(&self) -> sys::cudaDataType {

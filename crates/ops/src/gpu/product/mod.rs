@@ -3,7 +3,6 @@
 #[cfg(feature = "cuda")]
 mod cublas;
 
-use burn::tensor::DType;
 use burn_cubecl::kernel::matmul::{MatmulStrategy, matmul};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
@@ -50,59 +49,65 @@ impl Operand<'_> {
 
 /// `left · right`, added to `sum` if there is one.
 pub(super) fn product(left: Operand, right: Operand, sum: Option<Matrix>) -> Matrix {
-    product_in(left.matrix.dtype, left, right, sum)
-}
-
-fn product_in(dtype: DType, left: Operand, right: Operand, sum: Option<Matrix>) -> Matrix {
-    let ([rows, inner], [right_inner, columns]) = (left.shape(), right.shape());
-    assert_eq!(inner, right_inner, "input and weight differ in width");
-    let gpu = &left.matrix.gpu;
-    let fresh = || Matrix::empty(gpu, rows, columns, dtype);
     #[cfg(feature = "cuda")]
-    if gpu.is_cuda() {
+    if left.matrix.gpu.is_cuda() {
         let adds = sum.is_some();
-        let out = sum.unwrap_or_else(fresh);
+        let out = sum.unwrap_or_else(|| room_for(left, right));
         cublas::multiply(left, right, cublas::Place::of(&out), adds);
         return out;
     }
-    let out = fresh();
+    let out = room_for(left, right);
     let target = Some(out.clone().into_tensor());
-    if let Err(cause) = matmul(left.tensor(), right.tensor(), target, MatmulStrategy::Cube, dtype) {
-        panic!("this GPU cannot multiply {rows} × {inner} by {inner} × {columns}: {cause}");
+    if let Err(cause) =
+        matmul(left.tensor(), right.tensor(), target, MatmulStrategy::Cube, out.dtype)
+    {
+        panic!("this GPU cannot multiply {:?} by {:?}: {cause}", left.shape(), right.shape());
     }
     sum.map_or(out.clone(), |sum| sums::add(&sum, &out))
 }
 
-/// `gradient += left · right`.
+fn room_for(left: Operand, right: Operand) -> Matrix {
+    let ([rows, inner], [right_inner, columns]) = (left.shape(), right.shape());
+    assert_eq!(inner, right_inner, "input and weight differ in width");
+    Matrix::empty(&left.matrix.gpu, rows, columns, left.matrix.dtype)
+}
+
+/// `gradient += left · right`. The gradient's padding stays zero.
 pub(super) fn add_to_gradient(left: Operand, right: Operand, gradient: &Span) {
-    let term = product_in(DType::F32, left, right, None);
-    let (gpu, count) = (&term.gpu, term.rows * term.columns);
-    // SAFETY: the gradient has the product's size from its start.
+    #[cfg(feature = "cuda")]
+    if left.matrix.gpu.is_cuda() {
+        return cublas::multiply(left, right, cublas::Place::of_gradient(gradient), true);
+    }
+    let term = product(left, right, None);
+    let gpu = &term.gpu;
+    // SAFETY: the gradient has the product's size and pitch from its start.
     unsafe {
-        add_unpadded::launch_unchecked(
+        add_term::launch_unchecked(
             &gpu.client,
-            gpu.units(count),
+            gpu.units(term.buffer.len),
             cube(),
             term.arg(),
             gradient.buffer.arg(),
             gradient.start,
-            count,
+            term.buffer.len,
             term.columns,
             term.pitch(),
+            term.element(),
         );
     }
 }
 
 #[cube(launch_unchecked)]
-fn add_unpadded(
-    term: &[f32],
+fn add_term<E: Float>(
+    term: &[E],
     sum: &mut [f32],
     start: usize,
-    count: usize,
+    len: usize,
     columns: usize,
     pitch: usize,
+    #[define(E)] _element: ElemType,
 ) {
-    if ABSOLUTE_POS < count {
-        sum[start + ABSOLUTE_POS] += term[ABSOLUTE_POS / columns * pitch + ABSOLUTE_POS % columns];
+    if ABSOLUTE_POS < len && ABSOLUTE_POS % pitch < columns {
+        sum[start + ABSOLUTE_POS] += f32::cast_from(term[ABSOLUTE_POS]);
     }
 }
