@@ -89,3 +89,31 @@ fn wgpu_gives_the_losses_of_the_cpu_alone_and_beside_it() {
     assert_close(&wgpu, &cpu, 1e-4, "wgpu");
     assert_close(&mixed, &cpu, 1e-4, "wgpu,cpu");
 }
+
+#[cfg(feature = "wgpu")]
+#[test]
+#[ignore = "needs a GPU, or a software Vulkan driver such as lavapipe"]
+fn a_run_moves_between_wgpu_and_the_cpu() {
+    let sandbox = Sandbox::new();
+    let settings = "schedule=constant eval_every=4 optimizer=lamb arch.dropatt=0.1";
+    sandbox.train_tiny("cpu", &format!("{settings} steps=12"));
+    sandbox.train_tiny("moved", &format!("{settings} steps=4"));
+    sandbox.run("resume moved steps=8 devices=wgpu");
+    sandbox.run("resume moved steps=12 devices=cpu");
+    for split in ["train", "valid"] {
+        let [cpu, moved] = ["cpu", "moved"].map(|run| sandbox.metric(run, split, "loss"));
+        assert_close(&moved, &cpu, 1e-4, split);
+    }
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+#[ignore = "needs a GPU, or a software Vulkan driver such as lavapipe"]
+fn wgpu_passes_the_check_of_its_kernels() {
+    let checked = Sandbox::new().run("devices --check wgpu")["checked"].take();
+    assert_eq!(
+        (&checked[0]["device"], &checked[0]["precision"]),
+        (&"wgpu:0".into(), &"f32".into())
+    );
+    assert!(number(&checked[0]["error"]) > 0.0, "kernels ran, and not the references");
+}

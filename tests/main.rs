@@ -1,5 +1,7 @@
 //! End-to-end tests of the `kiln` binary. They are one program, so that it is linked once.
 
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+mod cuda;
 mod data;
 mod devices;
 mod errors;

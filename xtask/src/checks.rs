@@ -21,7 +21,7 @@ pub fn ci() -> Result<(), ExitCode> {
         "cargo fmt --all --check",
         "ruff check",
         "ruff format --check",
-        "mypy tests/peer",
+        "mypy",
         &format!("{clippy} --no-default-features -- --deny warnings"),
         &format!("{clippy} --all-features -- --deny warnings"),
     ] {

@@ -3,15 +3,23 @@
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-pub fn run(arguments: &[String]) -> Result<(), ExitCode> {
+/// `cargo build` or `cargo run`, for the `kiln` command.
+pub fn cargo(action: &str) -> Command {
     let mut cargo = Command::new("cargo");
-    cargo.args(["run", "--release", "--locked", "--package", "kiln-cli", "--manifest-path"]);
+    cargo.args([action, "--release", "--locked", "--package", "kiln-cli", "--manifest-path"]);
     cargo.arg(crate::root().join("Cargo.toml"));
-    // The GPU backends triple the time of a first build.
-    if !may_have_gpu() && !arguments.iter().any(|argument| names_gpu(argument)) {
-        cargo.arg("--no-default-features");
-    }
-    cargo.arg("--").args(arguments);
+    cargo
+}
+
+/// Leaves out the GPU backends where they are of no use. They double the time of a first build.
+pub fn features(arguments: &[String]) -> Option<&'static str> {
+    let needs_gpu = may_have_gpu() || arguments.iter().any(|argument| names_gpu(argument));
+    (!needs_gpu).then_some("--no-default-features")
+}
+
+pub fn run(arguments: &[String]) -> Result<(), ExitCode> {
+    let mut cargo = cargo("run");
+    cargo.args(features(arguments)).arg("--").args(arguments);
 
     // kiln takes this process's place, so that signals reach it and it can save before it stops.
     #[cfg(unix)]

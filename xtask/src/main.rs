@@ -1,6 +1,7 @@
 //! `cargo xtask`: builds and runs kiln, its tests and its checks. It has no dependencies, so it
 //! starts at once.
 
+mod bench;
 mod checks;
 mod kiln;
 
@@ -10,6 +11,7 @@ use std::process::{Command, ExitCode};
 const USAGE: &str = "\
 cargo xtask train RECIPE [key=value ...]   build kiln and train
 cargo xtask kiln COMMAND ...               build kiln and run any command: resume, eval, devices
+cargo xtask bench [WORKLOAD] [devices=…]   time kiln beside PyTorch; --bundle packs that for elsewhere
 cargo xtask test [FILTER]                  the tests that need no GPU, network or outside data
 cargo xtask ci                             every check and every test; .ci/run installs their tools";
 
@@ -18,6 +20,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.first().map(String::as_str) {
         Some("train") => kiln::run(&arguments),
         Some("kiln") => kiln::run(&arguments[1..]),
+        Some("bench") => bench::bench(&arguments[1..]),
         Some("test") => checks::test(&arguments[1..]),
         Some("ci") => checks::ci(),
         Some("help" | "--help" | "-h") => {

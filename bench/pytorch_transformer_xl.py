@@ -1,6 +1,6 @@
 """Times a tuned PyTorch training step of Transformer-XL, as a baseline for kiln.
 
-    python3 bench/transformer_xl.py --tokens train.u32
+    python3 bench/pytorch_transformer_xl.py --tokens train.u32
 
 The tokens are little-endian u32 ids, ordered by frequency. Sizes default to the wt103 recipe.
 Prints one JSON line for each variant, and exits with 1 if any of them failed.
