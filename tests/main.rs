@@ -4,6 +4,7 @@
 mod cuda;
 mod data;
 mod devices;
+mod encoder;
 mod errors;
 mod golden;
 mod hub;

@@ -1,19 +1,13 @@
 //! Models that go between kiln and Hugging Face's transformers, in sizes that no fixture has.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, assert_close, number, repository, stderr};
+use crate::support::{Sandbox, assert_close, number};
 
 const TEXT: &str = "corpus/wiki.test.tokens";
 
 fn transformers(sandbox: &Sandbox, arguments: &[&str]) -> Vec<u8> {
-    let mut python = Command::new("python3");
-    python.arg(repository().join("tests/peer/transformer_xl.py")).args(arguments);
-    let output = python.current_dir(sandbox.path("")).env("HF_HUB_OFFLINE", "1").output().unwrap();
-    assert!(output.status.success(), "{}", stderr(&output));
-    output.stdout
+    sandbox.python("transformer_xl.py", arguments)
 }
 
 /// Scores the test text in both programs, and returns what transformers said.

@@ -50,12 +50,19 @@ pub fn repository() -> PathBuf {
 /// Holds the recipe `tiny.toml`, its `corpus/`, and caches of its own.
 pub struct Sandbox {
     folder: TempDir,
-    hub: Option<String>,
+    hub: Hub,
+}
+
+enum Hub {
+    Off,
+    Mock(String),
+    /// With the user's own settings and cache.
+    Real,
 }
 
 impl Sandbox {
     pub fn new() -> Self {
-        let sandbox = Self { folder: tempfile::tempdir().unwrap(), hub: None };
+        let sandbox = Self { folder: tempfile::tempdir().unwrap(), hub: Hub::Off };
         sandbox.write("tiny.toml", TINY);
         for (seed, split, lines) in [(1, "train", 150), (2, "valid", 30), (3, "test", 30)] {
             sandbox.write(&format!("corpus/wiki.{split}.tokens"), text(seed, lines));
@@ -74,7 +81,11 @@ impl Sandbox {
 
     /// Without this, the hub is switched off.
     pub fn with_hub(endpoint: &str) -> Self {
-        Self { hub: Some(endpoint.into()), ..Self::new() }
+        Self { hub: Hub::Mock(endpoint.into()), ..Self::new() }
+    }
+
+    pub fn with_real_hub() -> Self {
+        Self { hub: Hub::Real, ..Self::new() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -106,18 +117,35 @@ impl Sandbox {
 
     /// `kiln`, with the words of `line` as its arguments.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_kiln"));
-        command.args(line.split_whitespace()).current_dir(self.folder.path());
-        command.env("KILN_CACHE", self.path("cache")).env("HF_HOME", self.path("hf"));
-        command.env("XDG_CACHE_HOME", self.path("user-cache"));
-        for inherited in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_HUB_OFFLINE"] {
+        let mut command = self.program(env!("CARGO_BIN_EXE_kiln"));
+        command.args(line.split_whitespace());
+        command
+    }
+
+    fn program(&self, name: &str) -> Command {
+        let mut command = Command::new(name);
+        command.current_dir(self.folder.path()).env("KILN_CACHE", self.path("cache"));
+        match &self.hub {
+            Hub::Real => return command,
+            Hub::Mock(endpoint) => command
+                .env("HF_ENDPOINT", endpoint)
+                .env("NO_PROXY", "127.0.0.1")
+                .env_remove("HF_HUB_OFFLINE"),
+            Hub::Off => command.env("HF_HUB_OFFLINE", "1"),
+        };
+        command.env("HF_HOME", self.path("hf")).env("XDG_CACHE_HOME", self.path("user-cache"));
+        for inherited in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN"] {
             command.env_remove(inherited);
         }
-        match &self.hub {
-            Some(endpoint) => command.env("HF_ENDPOINT", endpoint).env("NO_PROXY", "127.0.0.1"),
-            None => command.env("HF_HUB_OFFLINE", "1"),
-        };
         command
+    }
+
+    /// The output of a script in `tests/peer` that succeeds.
+    pub fn python(&self, script: &str, arguments: &[&str]) -> Vec<u8> {
+        let script = repository().join("tests/peer").join(script);
+        let output = self.program("python3").arg(script).args(arguments).output().unwrap();
+        assert!(output.status.success(), "{}", stderr(&output));
+        output.stdout
     }
 
     /// The JSON result of a command that succeeds.

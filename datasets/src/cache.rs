@@ -27,6 +27,11 @@ pub struct Cache {
 }
 
 impl Cache {
+    /// Where a file goes that records something about `subject`.
+    pub fn record(&self, subject: &str) -> PathBuf {
+        self.folder.join(format!("record-{:016x}", xxhash_rust::xxh3::xxh3_64(subject.as_bytes())))
+    }
+
     /// The cache in `folder`.
     pub fn new(folder: impl AsRef<Path>) -> Self {
         Self { folder: folder.as_ref().join(ENTRIES) }

@@ -20,7 +20,7 @@ pub enum Split {
 }
 
 impl Split {
-    fn hub_name(self) -> String {
+    pub(crate) fn hub_name(self) -> String {
         if self == Self::Valid { "validation".into() } else { self.to_string() }
     }
 }
@@ -59,12 +59,7 @@ impl WikiText {
         let repository = Repository::dataset(REPOSITORY, REVISION);
         let fetch = |shard| {
             let file = format!("{}-v1/{}", self.name(), shard_name(split, shard, shards));
-            let missing = || {
-                format!(
-                    "{file} of {REPOSITORY} is not cached, and the hub is switched off (HF_HUB_OFFLINE) or does not have it (check HF_ENDPOINT)."
-                )
-            };
-            repository.fetch(&file)?.ok_or_else(|| Error::Failure(missing()))
+            repository.required(&file)
         };
         (0..shards).map(fetch).collect::<Result<_>>().map_err(|cause| {
             Error::Failure(format!(
@@ -87,20 +82,31 @@ fn shard_name(split: Split, shard: usize, shards: usize) -> String {
     format!("{}-{shard:05}-of-{shards:05}.parquet", split.hub_name())
 }
 
-/// The files of `split` in `folder`, named in any letter case: `wiki.train.tokens`, or `train.txt`,
-/// or all of `train-00000-of-00002.parquet` and its like. Empty if there are none.
-pub fn split_files(folder: &Path, split: Split) -> Result<Vec<PathBuf>> {
+/// What is in `folder`, sorted by its name in lower case.
+pub(crate) fn entries(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     let entries =
         std::fs::read_dir(folder).and_then(|entries| entries.collect::<Result<Vec<_>, _>>());
     let mut files: Vec<_> = (entries.map_err(|cause| Error::reading(folder, cause))?.iter())
         .map(|entry| (entry.file_name().to_string_lossy().to_lowercase(), entry.path()))
         .collect();
     files.sort();
+    Ok(files)
+}
+
+/// The files of `split` in `folder`, named in any letter case: `wiki.train.tokens`, or `train.txt`,
+/// or all of `train-00000-of-00002.parquet` and its like. Empty if there are none.
+pub fn split_files(folder: &Path, split: Split) -> Result<Vec<PathBuf>> {
+    let files = entries(folder)?;
     let find =
         |wanted: &str| files.iter().find(|(name, _)| name == wanted).map(|(_, path)| path.clone());
 
     let hub_name = split.hub_name();
-    let whole = [format!("wiki.{split}.tokens"), format!("{split}.txt"), format!("{hub_name}.txt")];
+    let whole = [
+        format!("wiki.{split}.tokens"),
+        format!("wiki.{split}.raw"),
+        format!("{split}.txt"),
+        format!("{hub_name}.txt"),
+    ];
     if let Some(path) = whole.iter().find_map(|name| find(name)) {
         return Ok(vec![path]);
     }

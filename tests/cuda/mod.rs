@@ -18,7 +18,7 @@ fn toolkit() -> String {
 }
 
 /// Runs `kiln` on a GPU of this architecture. What the driver saw is in `driver/`.
-fn run(sandbox: &Sandbox, arch: &str, line: &str) -> Output {
+fn run(sandbox: &Sandbox, arch: &str, check: &str, line: &str) -> Output {
     let (driver, toolkit) = (sandbox.path("driver"), toolkit());
     std::fs::create_dir(&driver).unwrap();
     let mut rustc = Command::new("rustc");
@@ -28,7 +28,7 @@ fn run(sandbox: &Sandbox, arch: &str, line: &str) -> Output {
     let mut kiln = sandbox.command(line);
     kiln.env("LD_LIBRARY_PATH", format!("{}:{toolkit}/lib", driver.display()));
     kiln.env("CUDA_PATH", toolkit).env("DRIVER_ARCH", arch).env("DRIVER_OUT", driver);
-    kiln.output().unwrap()
+    kiln.env("KILN_CHECK", check).output().unwrap()
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn every_kernel_compiles_for_ampere_and_hopper() {
         let sandbox = Sandbox::new();
         // Nothing is computed, so the check must get to its end and fail there.
         let messages =
-            String::from_utf8(run(&sandbox, arch, "devices --check cuda").stderr).unwrap();
+            String::from_utf8(run(&sandbox, arch, "on", "devices --check cuda").stderr).unwrap();
         assert!(
             messages.contains("wrong results on cuda:0 in bf16 and cuda:0 in f32"),
             "{messages}"
@@ -64,7 +64,7 @@ fn every_kernel_compiles_for_ampere_and_hopper() {
 fn a_step_waits_once_and_launches_few_kernels() {
     let sandbox = Sandbox::new();
     let train = "train tiny.toml devices=cuda precision=bf16 arch.n_layer=16 eval_every=0 steps=12";
-    let output = run(&sandbox, "90", train);
+    let output = run(&sandbox, "90", "off", train);
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let calls = String::from_utf8(sandbox.read("driver/calls.txt")).unwrap();
     // Every step has a backward pass, and ends with the read of its losses.
@@ -74,4 +74,14 @@ fn a_step_waits_once_and_launches_few_kernels() {
     let count = |call| steps[11].lines().filter(|line| line.starts_with(call)).count();
     assert_eq!((count("wait"), count("allocate")), (1, 0));
     assert!(count("launch") <= 42 * 16, "{} launches", count("launch"));
+}
+
+#[test]
+#[ignore = "needs NVIDIA's compiler from tests/peer/requirements.txt"]
+fn a_gpu_that_computes_wrongly_is_refused_before_step_one() {
+    let sandbox = Sandbox::new();
+    let output = run(&sandbox, "90", "on", "train tiny.toml devices=cuda precision=bf16 out=run");
+    let messages = String::from_utf8(output.stderr).unwrap();
+    assert!(messages.contains("error: kernels give wrong results on cuda:0 in bf16"), "{messages}");
+    assert!(output.status.code() == Some(1) && !sandbox.path("run").exists());
 }

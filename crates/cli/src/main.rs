@@ -1,9 +1,11 @@
 //! The `kiln` command.
 
 mod commands;
+mod encoder;
 mod language_model;
 mod report;
 mod settings;
+mod workload;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -20,17 +22,20 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const EXAMPLES: &str = "Examples:
   kiln train demo
   kiln train wt103 devices=cuda:0,cuda:1 out=runs/base
+  kiln train mrpc
+  kiln train classify data=reviews.csv out=runs/reviews
+  kiln predict runs/reviews new.csv
   kiln resume runs/base
   kiln eval runs/base eval.mem_len=1000
   kiln recipes wt103 > mine.toml";
 
-/// Trains Transformer-XL on any devices, with the same result on all of them.
+/// Trains BERT, RoBERTa and Transformer-XL on any devices, with the same result on all of them.
 #[derive(Parser)]
 #[command(name = "kiln", version, after_help = EXAMPLES)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// Print the result as one JSON object
+    /// Print the result as one JSON object; for predict, one a line
     #[arg(long, global = true)]
     json: bool,
 }
@@ -62,6 +67,24 @@ enum Command {
         #[arg(value_name = "KEY=VALUE")]
         changes: Vec<String>,
     },
+    /// Label each row of a file with a classifier
+    Predict {
+        /// A run's folder, a Hugging Face folder or a hub name
+        model: String,
+        /// CSV, TSV, JSON Lines, parquet, or a .txt file with a text on each line
+        file: PathBuf,
+        /// Changes such as text=, text_pair= and devices=
+        #[arg(value_name = "KEY=VALUE")]
+        changes: Vec<String>,
+    },
+    /// Try rising learning rates, and suggest one; no weights are saved
+    LrFind {
+        /// A name from `kiln recipes`, or a TOML file
+        recipe: String,
+        /// Changes to the recipe; steps=, find.from= and find.to= set the search
+        #[arg(value_name = "KEY=VALUE")]
+        changes: Vec<String>,
+    },
     /// List the recipes, or print one as commented TOML
     Recipes {
         /// The recipe to print
@@ -81,6 +104,8 @@ fn execute(arguments: &Arguments) -> Result<Report> {
         Command::Train { recipe, changes } => commands::train(recipe, changes, dashboard),
         Command::Resume { run, changes } => commands::resume(run, changes, dashboard),
         Command::Eval { subject, changes } => commands::eval(subject, changes),
+        Command::Predict { model, file, changes } => commands::predict(model, file, changes),
+        Command::LrFind { recipe, changes } => commands::lr_find(recipe, changes),
         Command::Recipes { recipe } => commands::recipes(recipe.as_deref()),
         Command::Devices { check: None } => commands::devices(),
         Command::Devices { check: Some(list) } => commands::check(list.as_deref()),

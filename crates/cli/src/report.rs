@@ -9,6 +9,8 @@ use serde_json::{Map, Value};
 pub struct Report {
     lines: Vec<String>,
     fields: Map<String, Value>,
+    /// Objects that are printed one a line, in place of `fields`.
+    items: Vec<String>,
     pub is_interrupted: bool,
 }
 
@@ -29,8 +31,22 @@ impl Report {
         self.set(key, part.fields);
     }
 
+    /// Adds the lines and fields of `part`.
+    pub fn merge(&mut self, part: Report) {
+        self.lines.extend(part.lines);
+        self.fields.extend(part.fields);
+    }
+
+    /// Adds one of many results, as a line and as an object.
+    pub fn item(&mut self, line: String, object: Value) {
+        self.lines.push(line);
+        self.items.push(object.to_string());
+    }
+
     pub fn print(&self, as_json: bool) -> Result<()> {
-        let text = if as_json {
+        let text = if as_json && !self.items.is_empty() {
+            self.items.join("\n")
+        } else if as_json {
             Value::from(self.fields.clone()).to_string()
         } else {
             self.lines.join("\n")

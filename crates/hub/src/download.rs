@@ -34,6 +34,13 @@ impl Repository {
         &self.name
     }
 
+    /// As [`Self::fetch`], for a file that the repository is known to have.
+    pub fn required(&self, file: &str) -> Result<PathBuf> {
+        self.fetch(file)?.ok_or_else(|| {
+            Error::Failure(format!("{file} of {} is not cached, and the hub is switched off (HF_HUB_OFFLINE) or does not have it (check HF_ENDPOINT).", self.name))
+        })
+    }
+
     /// The cached copy of `file`, downloaded if need be; `None` if there is no such file.
     pub fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
         let offline = std::env::var("HF_HUB_OFFLINE")

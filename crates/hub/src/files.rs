@@ -51,6 +51,17 @@ pub fn read_text(path: &Path) -> Result<String> {
     as_text(&bytes, path, 0).map(str::to_owned)
 }
 
+/// The whole of a text file of any size, with plain line ends.
+pub fn read_long_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| decoded(file).read_to_end(&mut bytes))
+        .map_err(|cause| Error::reading(path, cause))?;
+    let text = as_text(&bytes, path, 0)?;
+    // A lone carriage return ends a line only where nothing else does.
+    Ok(text.replace(if text.contains('\n') { "\r\n" } else { "\r" }, "\n"))
+}
+
 /// Lets `fill` write a file beside `path`, syncs it and renames it into place.
 pub fn replace_with(path: &Path, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
     let partial: PathBuf = path.with_added_extension(PARTIAL);

@@ -63,16 +63,35 @@ impl Folder {
         }
     }
 
+    /// The JSON object in the file `name`, if the model has it.
+    pub fn json(&self, name: &str) -> Result<Option<Map<String, Value>>> {
+        let read = |path: PathBuf| {
+            serde_json::from_str(&files::read_text(&path)?)
+                .map_err(|cause| Error::damaged(&path, cause))
+        };
+        self.file(name)?.map(read).transpose()
+    }
+
     /// The contents of `config.json`.
     pub fn config(&self) -> Result<Map<String, Value>> {
-        let Some(path) = self.file("config.json")? else {
+        let Some(fields) = self.json("config.json")? else {
             refuse!(
                 "no config.json was found for {self}. Name a model's folder, a run that has a model/, or a model on the hub (with HF_HUB_OFFLINE set, one that is cached)."
             );
         };
-        serde_json::from_str(&files::read_text(&path)?)
-            .map_err(|cause| Error::damaged(&path, cause))
+        Ok(fields)
     }
+}
+
+/// The fields of a `config.json` as a `T`, or the one that is wrong.
+pub fn parse_config<T: serde::de::DeserializeOwned>(fields: Map<String, Value>) -> Result<T> {
+    // Field by field first, because serde's message does not say which one is wrong.
+    for (key, value) in &fields {
+        if let Err(cause) = T::deserialize(serde_json::json!({ key: value })) {
+            refuse!("{key}: {cause}. Correct it there.");
+        }
+    }
+    T::deserialize(Value::Object(fields)).map_err(|cause| Error::Input(cause.to_string()))
 }
 
 /// `name` or `owner/name`, in the characters that the hub allows.

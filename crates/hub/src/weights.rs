@@ -1,6 +1,6 @@
 //! Named tensors in `.safetensors` and PyTorch files.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -21,21 +21,43 @@ pub struct Weights {
 enum Format {
     Safetensors { file: Mmap, data_start: usize, header: Metadata },
     Pytorch(Box<PytorchReader>),
+    Shards(Vec<Weights>),
 }
 
 impl Weights {
     /// The folder's `model.safetensors`, or else its `pytorch_model.bin`, of which no code is run.
+    /// Either may be in shards.
     pub fn of(folder: &Folder) -> Result<Self> {
-        if let Some(path) = folder.file("model.safetensors")? {
-            return Self::safetensors(&path);
+        for name in ["model.safetensors", "pytorch_model.bin"] {
+            let open = if name.ends_with(".bin") { Self::pytorch } else { Self::safetensors };
+            if let Some(path) = folder.file(name)? {
+                return open(&path);
+            }
+            let name = format!("{name}.index.json");
+            let Some((index, path)) = folder.json(&name)?.zip(folder.file(&name)?) else {
+                continue;
+            };
+            let places = index.get("weight_map").and_then(|places| places.as_object());
+            let shards: BTreeSet<_> =
+                places.into_iter().flatten().filter_map(|(_, file)| file.as_str()).collect();
+            let shard = |file: &str| match file.contains(['/', '\\']) {
+                true => Err(Error::damaged(&path, format!("{file} is outside the folder"))),
+                false => match folder.file(file)? {
+                    Some(path) => open(&path),
+                    None => refuse!("{folder} lacks {file}, which {name} lists. Copy it there."),
+                },
+            };
+            let format = Format::Shards(shards.into_iter().map(shard).collect::<Result<_>>()?);
+            return Ok(Self { path, format });
         }
-        let Some(path) = folder.file("pytorch_model.bin")? else {
-            refuse!(
-                "{folder} has neither model.safetensors nor pytorch_model.bin. Copy the weights there."
-            );
-        };
-        let reader = PytorchReader::new(&path).map_err(|cause| Error::damaged(&path, cause))?;
-        Ok(Self { path, format: Format::Pytorch(Box::new(reader)) })
+        refuse!(
+            "{folder} has neither model.safetensors nor pytorch_model.bin. Copy the weights there."
+        )
+    }
+
+    fn pytorch(path: &Path) -> Result<Self> {
+        let reader = PytorchReader::new(path).map_err(|cause| Error::damaged(path, cause))?;
+        Ok(Self { path: path.into(), format: Format::Pytorch(Box::new(reader)) })
     }
 
     /// A `.safetensors` file.
@@ -63,13 +85,50 @@ impl Weights {
         match &self.format {
             Format::Safetensors { header, .. } => header.info(name).map(|info| &info.shape[..]),
             Format::Pytorch(reader) => reader.get(name).map(|tensor| tensor.shape()),
+            Format::Shards(shards) => shards.iter().find_map(|shard| shard.shape(name)),
         }
+    }
+
+    /// A model's parameter, which has `shape` and is stored under the first of `names` that is there.
+    /// Returns that name too.
+    pub fn parameter<'a>(
+        &self,
+        names: &'a [String],
+        shape: &[usize],
+    ) -> Result<(&'a str, Vec<f32>)> {
+        let path = self.path.display();
+        let Some((name, stored)) = names.iter().find_map(|name| Some((name, self.shape(name)?)))
+        else {
+            refuse!(
+                "{path} has no tensor {}. Use the architecture that it was saved with.",
+                names[0]
+            );
+        };
+        if stored != shape {
+            refuse!(
+                "{path}: {name} is {stored:?}, but the architecture makes it {shape:?}. Use the sizes that it was saved with."
+            );
+        }
+        let values = self.read(name)?;
+        if !values.iter().fold(true, |all, value| all & value.is_finite()) {
+            refuse!(
+                "{path}: {name} holds NaN or infinity. Use weights from before the model diverged."
+            );
+        }
+        Ok((name, values))
     }
 
     /// The values of the tensor `name`, widened to f32.
     pub fn read(&self, name: &str) -> Result<Vec<f32>> {
         let missing = || Error::damaged(&self.path, format!("it has no tensor {name}"));
         let values = match &self.format {
+            Format::Shards(shards) => {
+                return shards
+                    .iter()
+                    .find(|shard| shard.shape(name).is_some())
+                    .ok_or_else(missing)?
+                    .read(name);
+            }
             Format::Safetensors { file, data_start, header } => {
                 let info = header.info(name).ok_or_else(missing)?;
                 widened(&file[*data_start..][info.data_offsets.0..info.data_offsets.1], info.dtype)
@@ -134,4 +193,16 @@ pub fn write_safetensors(
         safetensors::serialize_to_file(views, Some(notes), partial).map_err(io::Error::other)?;
         fs::set_permissions(partial, permissions)
     })
+}
+
+/// Writes `model.safetensors` and then `config.json`, as transformers reads them.
+pub fn write_model(
+    folder: &Path,
+    tensors: &[NamedTensor],
+    config: &serde_json::Value,
+) -> Result<()> {
+    // transformers refuses a file that does not name its framework.
+    let notes = HashMap::from([("format".into(), "pt".into())]);
+    write_safetensors(&folder.join("model.safetensors"), tensors, notes)?;
+    files::write_text(&folder.join("config.json"), &format!("{config:#}\n"))
 }

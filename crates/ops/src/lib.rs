@@ -7,7 +7,7 @@
 //! Activations are `[rows, width]`, a row for each token. Weights are ordinary f32
 //! [`Param`](burn::module::Param)s. A [`Pass`] says how one forward and backward pass is computed.
 
-mod attention;
+mod activation;
 pub mod check;
 #[allow(unsafe_code)]
 mod cpu;
@@ -23,12 +23,14 @@ mod linear;
 mod node;
 mod norm;
 pub mod optimizer;
+mod packed_attention;
 mod pass;
 pub mod random;
 mod regroup;
+mod relative_attention;
 mod weights;
 
-pub use attention::RelativeAttention;
+pub use activation::Activation;
 pub use cpu::simd::InstructionSet;
 pub use cross_entropy::{Classes, linear_cross_entropy};
 pub use dropout::{Dropout, Rows, scale_and_drop};
@@ -37,6 +39,8 @@ pub use history::newest_rows;
 pub use host::HostValues;
 pub use linear::Linear;
 pub use norm::LayerNorm;
+pub use packed_attention::Attention;
 pub use pass::{Pass, Precision};
 pub use regroup::regroup;
+pub use relative_attention::RelativeAttention;
 pub use weights::{Slot, Weight, WeightStore, flat_values, map_flat};

@@ -19,6 +19,12 @@ pub struct LayerNorm {
 }
 
 impl LayerNorm {
+    /// `norm(x)`, `[rows, width]`.
+    pub fn apply(&self, x: Tensor<2>, pass: &Pass) -> Tensor<2> {
+        let nothing = Tensor::zeros(x.dims(), (&x.device(), pass.precision().dtype()));
+        self.add_and_norm(x, nothing, None, pass)
+    }
+
     /// `norm(x + dropout(branch))`, all `[rows, width]`.
     pub fn add_and_norm(
         &self,

@@ -62,6 +62,12 @@ pub fn normal(stream: &[u64], len: usize, mean: f32, deviation: f32) -> Vec<f32>
     values
 }
 
+/// The starting values of the parameter `name`.
+pub fn weights(seed: u64, name: &str, len: usize, mean: f32, deviation: f32) -> Vec<f32> {
+    let stream: Vec<u64> = [seed].into_iter().chain(name.bytes().map(u64::from)).collect();
+    normal(&stream, len, mean, deviation)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -23,7 +23,7 @@ fn check(case: Case) {
 }
 
 proptest! {
-    #![proptest_config(strategies::seeded(280))]
+    #![proptest_config(strategies::seeded(360))]
 
     #[test]
     fn every_operation(case in strategies::case()) {

@@ -17,7 +17,7 @@ fn check(case: Case) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..strategies::seeded(70) })]
+    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..strategies::seeded(36) })]
 
     #[test]
     #[ignore = "needs a GPU, or a software Vulkan driver such as lavapipe"]

@@ -10,6 +10,7 @@ mod placement;
 mod plan;
 mod replica;
 mod run;
+pub mod scores;
 mod task;
 mod team;
 mod trainer;

@@ -92,7 +92,11 @@ impl Placement {
                     if in_a_pass > 1 {
                         "a lower micro_batch"
                     } else {
-                        "a lower seq_len or mem_len"
+                        if footprint.carried_bytes > 0 {
+                            "a lower seq_len or mem_len"
+                        } else {
+                            "a lower seq_len"
+                        }
                     },
                 ),
                 (footprint.carried_bytes.saturating_mul(examples), "a lower batch or mem_len"),

@@ -15,8 +15,11 @@ use crate::{Batches, Pass, Totals};
 pub(crate) type Carried = BTreeMap<usize, Vec<Tensor<3>>>;
 
 /// The losses of a replica's micro-batches, which its device may still be computing.
+#[derive(Default)]
 pub(crate) struct Pending {
     losses: Vec<Tensor<1>>,
+    outputs: Vec<Tensor<1>>,
+    labels: Vec<f32>,
     tokens: usize,
 }
 
@@ -27,15 +30,21 @@ impl Pending {
 
     /// The totals, and the root of the sum of `squares`. One read, because a GPU idles at each.
     fn read(self, squares: Option<Tensor<1>>) -> (Totals, f64) {
-        let targets = self.losses.iter().map(|losses| losses.dims()[0]).sum();
-        let all: Vec<_> = self.losses.into_iter().chain(squares).collect();
+        let Self { losses, outputs, labels, tokens } = self;
+        let [targets, answered] =
+            [&losses, &outputs].map(|parts| parts.iter().map(|part| part.dims()[0]).sum());
+        let all: Vec<_> = losses.into_iter().chain(outputs).chain(squares).collect();
         if all.is_empty() {
             return Default::default();
         }
         let values = HostValues::of(Tensor::cat(all, 0));
+        let (losses, rest) = values.split_at(targets);
+        let (outputs, squares) = rest.split_at(answered);
         let sum = |values: &[f32]| values.iter().map(|&value| f64::from(value)).sum::<f64>();
-        let totals = Totals { loss: sum(&values[..targets]), targets, tokens: self.tokens };
-        (totals, sum(&values[targets..]).sqrt())
+        (
+            Totals { loss: sum(losses), targets, tokens, outputs: outputs.into(), labels },
+            sum(squares).sqrt(),
+        )
     }
 }
 
@@ -88,7 +97,7 @@ impl<M: Module> Replica<M> {
             false => (self.model().clone(), &mut self.carried_in_evaluation),
         };
         let pass = pass.clone().with_store(&self.store);
-        let (mut tokens, mut all_losses) = (0, Vec::new());
+        let mut pending = Pending::default();
         for examples in parts {
             let before = carried.remove(&examples.start).unwrap_or_default();
             let losses = batches.losses(&model, index, examples.clone(), before, &pass);
@@ -96,10 +105,14 @@ impl<M: Module> Replica<M> {
                 self.store.collect(&model, losses.per_target.clone().sum().backward());
             }
             carried.insert(examples.start, losses.carried);
-            tokens += losses.tokens;
-            all_losses.push(losses.per_target.without_autodiff());
+            pending.tokens += losses.tokens;
+            pending.losses.push(losses.per_target.without_autodiff());
+            if let Some((outputs, labels)) = losses.answers.filter(|_| !learn) {
+                pending.outputs.push(outputs.reshape([-1]));
+                pending.labels.extend(labels);
+            }
         }
-        Pending { losses: all_losses, tokens }
+        pending
     }
 
     /// Waits for `pending`, and with it for the norm of the store's gradients.

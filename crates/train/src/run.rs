@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use kiln_hub::{files, note, refuse};
 use serde_json::{Value, json};
 
-use crate::{Checkpoint, Error, Result, Score, Totals};
+use crate::{Checkpoint, Error, Result, Task, Totals};
 
 const METRICS: &str = "metrics.jsonl";
 
@@ -146,12 +146,12 @@ impl Run {
         &self,
         split: &str,
         step: usize,
-        scores: &[Score],
+        task: &impl Task,
         totals: &Totals,
     ) -> Result<()> {
         let mut line = json!({ "split": split, "step": step });
-        scores.iter().for_each(|score| line[score.name] = json!((score.of)(totals)));
-        line["tokens"] = json!(totals.targets);
+        task.scores().iter().for_each(|score| line[score.name] = json!((score.of)(totals)));
+        line[task.unit()] = json!(totals.targets);
         self.log(&line)
     }
 

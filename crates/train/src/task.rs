@@ -18,6 +18,8 @@ pub struct Losses {
     /// State for the same examples of the next batch, such as Transformer-XL's memory. Each tensor
     /// is `[examples, _, _]`, outside autodiff.
     pub carried: Vec<Tensor<3>>,
+    /// For scores that are not sums: the model's outputs, `[examples, _]`, and the examples' labels.
+    pub answers: Option<(Tensor<2>, Vec<f32>)>,
 }
 
 /// An estimate of the memory that one example takes in a pass.
@@ -55,7 +57,7 @@ pub trait Batches<M>: Send + Sync {
 }
 
 /// Sums over some or all of the data.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Totals {
     /// The sum of the losses.
     pub loss: f64,
@@ -63,6 +65,10 @@ pub struct Totals {
     pub targets: usize,
     /// The real tokens that were read.
     pub tokens: usize,
+    /// The outputs of [`Losses::answers`], row after row in the order of the examples.
+    pub outputs: Vec<f32>,
+    /// Their labels.
+    pub labels: Vec<f32>,
 }
 
 impl Totals {
@@ -77,6 +83,8 @@ impl AddAssign for Totals {
         self.loss += other.loss;
         self.targets += other.targets;
         self.tokens += other.tokens;
+        self.outputs.extend(other.outputs);
+        self.labels.extend(other.labels);
     }
 }
 
@@ -106,6 +114,9 @@ pub trait Task: Send + Sync + 'static {
 
     /// What is scored during training, if anything is.
     fn validation(&self) -> Option<&dyn Batches<Self::Model>>;
+
+    /// What a target is, in the plural: `tokens` or `examples`.
+    fn unit(&self) -> &'static str;
 
     /// What evaluation reports.
     fn scores(&self) -> &[Score];

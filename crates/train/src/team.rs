@@ -13,7 +13,7 @@ use crate::replica::{Pending, Replica};
 use crate::{Backend, Batches, Error, Optimizer, Pass, Placement, Result, Totals};
 
 /// What one step did.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct StepReport {
     /// Sums over the whole batch.
     pub totals: Totals,

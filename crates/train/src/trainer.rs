@@ -154,7 +154,7 @@ impl<T: Task> Trainer<T> {
             if display.should_stop() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         let Some(totals) = totals else { return Ok(ControlFlow::Break(())) };
-        self.run.log_scores("valid", step, self.task.scores(), &totals)?;
+        self.run.log_scores("valid", step, &*self.task, &totals)?;
 
         let (by, value) = (self.plan.best_by, (self.plan.best_by.of)(&totals));
         let to_beat = self.progress.best.as_ref().and_then(|best| best.scores.get(by.name));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kiln_hub::{Error, Folder, Result, refuse};
+use kiln_hub::{Folder, Result, parse_config, refuse};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -115,14 +115,7 @@ impl Config {
             if let Some(tied) = fields.remove("tie_weight") {
                 fields.entry("tie_word_embeddings").or_insert(tied);
             }
-            // Field by field first, because serde's message does not say which one is wrong.
-            for (key, value) in &fields {
-                if let Err(cause) = Self::deserialize(json!({ key: value })) {
-                    refuse!("{key}: {cause}. Correct it there.");
-                }
-            }
-            let config = Self::deserialize(Value::Object(fields))
-                .map_err(|cause| Error::Input(cause.to_string()))?;
+            let config: Self = parse_config(fields)?;
             config.check().map(|()| config)
         };
         parse(folder.config()?)
@@ -130,13 +123,13 @@ impl Config {
     }
 
     /// The contents of a `config.json` that transformers reads.
-    pub(crate) fn to_json(&self) -> String {
+    pub(crate) fn to_json(&self) -> Value {
         let mut fields = json!(self);
         fields["model_type"] = json!(MODEL_TYPE);
         fields["architectures"] = json!(["TransfoXLLMHeadModel"]);
         fields["tie_projs"] =
             (0..=self.cutoffs.len()).map(|cluster| self.ties_projection(cluster)).collect();
-        format!("{fields:#}\n")
+        fields
     }
 
     /// This architecture for `words` words, without the cutoffs that so few do not pass.

@@ -6,9 +6,7 @@ use std::sync::Arc;
 
 use burn::module::{Param, ParamId};
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use kiln_hub::{
-    Folder, NamedTensor, Result, Vocabulary, Weights, files, refuse, write_safetensors,
-};
+use kiln_hub::{Folder, NamedTensor, Result, Vocabulary, Weights, refuse, write_model};
 use kiln_ops::{HostValues, LayerNorm, flat_values, random};
 
 use crate::adaptive::{AdaptiveWords, Table};
@@ -40,9 +38,13 @@ impl TransformerXl {
     /// A model with random weights, which are the same for one `seed` on every device.
     pub fn new(config: &Config, seed: u64, device: &Device) -> Result<Self> {
         Builder::build(config, device, &|stored, Start { mean, deviation }| {
-            let stream: Vec<u64> =
-                [seed].into_iter().chain(stored.names[0].bytes().map(u64::from)).collect();
-            Ok(random::normal(&stream, stored.shape.iter().product(), mean, deviation))
+            Ok(random::weights(
+                seed,
+                &stored.names[0],
+                stored.shape.iter().product(),
+                mean,
+                deviation,
+            ))
         })
     }
 
@@ -62,26 +64,7 @@ impl TransformerXl {
             );
         }
         Builder::build(config, device, &|stored, _| {
-            let Some((name, shape)) =
-                stored.names.iter().find_map(|name| Some((name, weights.shape(name)?)))
-            else {
-                refuse!(
-                    "{path} has no tensor {}. Use the architecture that it was saved with.",
-                    stored.names[0]
-                );
-            };
-            if shape != stored.shape {
-                refuse!(
-                    "{path}: {name} is {shape:?}, but the architecture makes it {:?}. Use the sizes that it was saved with.",
-                    stored.shape
-                );
-            }
-            let values = weights.read(name)?;
-            if !values.iter().fold(true, |all, value| all & value.is_finite()) {
-                refuse!(
-                    "{path}: {name} holds NaN or infinity. Use weights from before the model diverged."
-                );
-            }
+            let (name, values) = weights.parameter(&stored.names, &stored.shape)?;
             let others = stored.names.iter().filter(|other| *other != name);
             for other in others.filter(|other| weights.shape(other).is_some()) {
                 if weights.read(other)? != values {
@@ -108,11 +91,8 @@ impl TransformerXl {
             .collect();
         let name = "transformer.pos_emb.inv_freq".into();
         tensors.push(NamedTensor { name, shape: vec![frequencies.len()], values: &frequencies });
-        // transformers refuses a file that does not name its framework.
-        let notes = HashMap::from([("format".into(), "pt".into())]);
-        write_safetensors(&folder.join("model.safetensors"), &tensors, notes)?;
         vocabulary.save(folder)?;
-        files::write_text(&folder.join("config.json"), &self.config.to_json())
+        write_model(folder, &tensors, &self.config.to_json())
     }
 
     /// Each parameter's name in a file, in the order in which the model visits them.

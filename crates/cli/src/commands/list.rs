@@ -5,22 +5,35 @@ use kiln_train::{Backend, Hardware};
 use serde_json::json;
 
 use crate::report::Report;
-use crate::settings::{Layer, RECIPES, Settings};
+use crate::settings::{Family, Layer, RECIPES, Settings};
+use crate::workload::{Workload, for_family};
 
 pub fn recipes(recipe: Option<&str>) -> Result<Report> {
-    let mut report = Report::default();
-    let settings = |name| Settings::with_model(Layer::recipe(name)?, Layer::default());
     if let Some(name) = recipe {
-        let settings = settings(name)?;
-        report.say(settings.to_toml()?.trim_end());
-        report.set("recipe", json!(settings));
-        return Ok(report);
+        let layer = Layer::recipe(name)?;
+        return for_family!(Family::of(&[&layer]), print(layer));
     }
+    let mut report = Report::default();
     for (name, _) in RECIPES {
-        let description = settings(name)?.description.unwrap_or_default();
+        let layer = Layer::recipe(name)?;
+        let description =
+            layer.get("description").and_then(|text| text.as_str()).unwrap_or_default();
         report.say(format!("{name:<12} {description}"));
         report.set(name, description);
     }
+    Ok(report)
+}
+
+fn print<W: Workload>(recipe: Layer) -> Result<Report> {
+    let (settings, mut report) =
+        (Settings::<W::Arch>::layered([recipe.clone()])?, Report::default());
+    // A recipe's `model` decides the rest of the architecture, and is not downloaded for this.
+    let is_known = |key: &str| {
+        settings.model.is_none() || !key.starts_with("arch.") || recipe.get(key).is_some()
+    };
+    let text = settings.to_toml(is_known)?;
+    report.set("recipe", json!(text.parse::<toml::Table>().ok()));
+    report.say(text.trim_end());
     Ok(report)
 }
 

@@ -3,16 +3,20 @@
 mod check;
 mod eval;
 mod list;
+mod lr_find;
+mod predict;
 mod train;
 
 use std::path::Path;
 
-use kiln_hub::{Result, note, refuse};
-use kiln_train::{Backend, Placement, Run};
+use kiln_hub::{Result, refuse};
+use kiln_train::Run;
 
-pub use self::check::check;
+pub use self::check::{check, check_once};
 pub use self::eval::eval;
 pub use self::list::{devices, recipes};
+pub use self::lr_find::lr_find;
+pub use self::predict::predict;
 pub use self::train::{resume, train};
 use crate::settings::Layer;
 
@@ -33,16 +37,4 @@ fn settings_of_run(folder: &Path) -> Result<Layer> {
         );
     }
     Layer::file(&path)
-}
-
-fn announce(placement: &Placement) {
-    let devices: Vec<_> = placement
-        .devices()
-        .iter()
-        .map(|device| format!("{} ({})", device.name, device.description()))
-        .collect();
-    note!("devices: {}; {}", devices.join(", "), placement.precision().dtype().name());
-    if placement.devices().iter().any(|device| device.backend != Backend::Cpu) {
-        note!("devices: the first batches compile GPU kernels, which later runs find in the cache");
-    }
 }

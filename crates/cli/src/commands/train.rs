@@ -3,20 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use burn::module::Module;
 use indicatif::HumanCount;
-use kiln_datasets::Split;
-use kiln_hub::{Result, Vocabulary, files, note, refuse};
-use kiln_train::{Batches, Checkpoint, Outcome, Placement, Plan, Purpose, Run, Task, Team};
-use kiln_transformer_xl::TransformerXl;
+use kiln_hub::{Result, files, note, refuse};
+use kiln_train::{Checkpoint, Outcome, Placement, Plan, Run, Team};
 use serde_json::json;
 
-use super::eval::score;
-use super::{announce, settings_of_run};
-use crate::language_model::corpus::Corpus;
-use crate::language_model::segments::Segments;
-use crate::language_model::{self, LanguageModelling, PERPLEXITY, SCORES};
+use super::settings_of_run;
 use crate::report::Report;
-use crate::settings::{Layer, Settings};
+use crate::settings::{Family, Layer, Settings};
+use crate::workload::{self, Workload, announce, for_family};
 
 /// What may change when a run resumes. Anything else would make it another run.
 const RESUMABLE: [&str; 11] = [
@@ -35,13 +31,22 @@ const RESUMABLE: [&str; 11] = [
 
 pub fn train(recipe: &str, changes: &[String], dashboard: bool) -> Result<Report> {
     let (layer, changes) = (Layer::recipe(recipe)?, Layer::changes(changes)?);
+    for_family!(Family::of(&[&layer, &changes]), start(recipe, layer, changes, dashboard))
+}
+
+fn start<W: Workload>(
+    recipe: &str,
+    layer: Layer,
+    changes: Layer,
+    dashboard: bool,
+) -> Result<Report> {
     let settings = Settings::with_model(layer, changes.clone())?;
     if let Some(folder) = &settings.out {
         Run::check_free(folder)?;
     }
-    let job = Job::prepare(settings, &changes, None, None)?;
-    let run = Run::create(&job.settings.out.clone().unwrap_or_else(|| new_folder(recipe)))?;
-    job.task.vocabulary.save(run.folder())?;
+    let job = Job::<W>::prepare(settings, &changes, None, None)?;
+    let run = Run::create(&job.settings.out.clone().unwrap_or_else(|| new_folder(recipe, "")))?;
+    job.task.store(run.folder())?;
     job.execute(run, dashboard)
 }
 
@@ -62,10 +67,18 @@ pub fn resume(folder: &Path, changes: &[String], dashboard: bool) -> Result<Repo
             folder.display()
         );
     }
+    for_family!(Family::of(&[&stored]), go_on(folder, stored, changes, dashboard))
+}
+
+fn go_on<W: Workload>(
+    folder: &Path,
+    stored: Layer,
+    changes: Layer,
+    dashboard: bool,
+) -> Result<Report> {
     let settings = Settings::layered([stored, changes.clone()])?;
     let run = Run::open(folder)?;
-    let vocabulary = Vocabulary::read(&folder.join(Vocabulary::FILE))?;
-    let job = Job::prepare(settings, &changes, Some(vocabulary), run.latest_checkpoint()?)?;
+    let job = Job::<W>::prepare(settings, &changes, Some(folder), run.latest_checkpoint()?)?;
     match &job.checkpoint {
         Some(checkpoint) => note!("resuming after step {}", checkpoint.step()),
         None => note!("there is no complete checkpoint, so the run starts again from step 0"),
@@ -74,9 +87,9 @@ pub fn resume(folder: &Path, changes: &[String], dashboard: bool) -> Result<Repo
 }
 
 /// `runs/RECIPE-TIME`, numbered if several runs start in one second.
-fn new_folder(recipe: &str) -> PathBuf {
+pub(super) fn new_folder(recipe: &str, suffix: &str) -> PathBuf {
     let recipe = Path::new(recipe).file_stem().unwrap_or_default().to_string_lossy();
-    let name = format!("runs/{recipe}-{}", chrono::Local::now().format("%Y%m%d-%H%M%S"));
+    let name = format!("runs/{recipe}{suffix}-{}", chrono::Local::now().format("%Y%m%d-%H%M%S"));
     let numbered = (2..).map(|number| format!("{name}-{number}"));
     let is_claimed = |name: &String| match std::fs::create_dir_all("runs")
         .and_then(|()| std::fs::create_dir(name))
@@ -91,59 +104,26 @@ fn new_folder(recipe: &str) -> PathBuf {
 }
 
 /// A run that has passed every check, and has written nothing yet.
-struct Job {
-    settings: Settings,
-    placement: Placement,
-    plan: Plan,
-    task: LanguageModelling,
-    test: Option<Segments>,
-    team: Team<TransformerXl>,
+pub(super) struct Job<W: Workload> {
+    pub(super) settings: Settings<W::Arch>,
+    pub(super) placement: Placement,
+    pub(super) plan: Plan,
+    pub(super) task: W,
+    pub(super) team: Team<W::Model>,
     checkpoint: Option<Checkpoint>,
 }
 
-impl Job {
-    fn prepare(
-        mut settings: Settings,
+impl<W: Workload> Job<W> {
+    pub(super) fn prepare(
+        mut settings: Settings<W::Arch>,
         changes: &Layer,
-        vocabulary: Option<Vocabulary>,
+        resumed: Option<&Path>,
         checkpoint: Option<Checkpoint>,
     ) -> Result<Self> {
         let placement = settings.placement()?;
-        let corpus = Corpus::new(&settings)?;
-        let splits = corpus.splits(if vocabulary.is_some() {
-            vocabulary
-        } else {
-            corpus.given_vocabulary()?
-        })?;
-        let config = language_model::architecture(&settings, changes, &splits.vocabulary)?;
-        if corpus.is_synthetic() {
-            note!(
-                "data: a seeded synthetic song, not real text: each line of random words is sung four times"
-            );
-        }
-        let (tokens, words) =
-            (HumanCount(splits.train.count() as u64), HumanCount(config.vocab_size as u64));
-        note!("data: {tokens} training tokens, {words} words, from {}", splits.train.name());
-
-        let segments = |tokens, split| {
-            let segments = Segments::new(tokens, split, settings.protocol(split)?, &config)?;
-            let purpose =
-                if split == Split::Test { Purpose::Evaluation } else { Purpose::Training };
-            placement
-                .check_memory(config.parameters() as u64, purpose, &segments)
-                .map(|()| segments)
-        };
-        let task = LanguageModelling {
-            vocabulary: splits.vocabulary,
-            train: segments(splits.train, Split::Train)?,
-            valid: splits.valid.map(|tokens| segments(tokens, Split::Valid)).transpose()?,
-        };
-        let test = splits.test.map(|tokens| segments(tokens, Split::Test)).transpose()?;
-        let plan = settings.plan(task.train.count(), task.scores());
-
-        // A checkpoint replaces every weight, so the model that the run started from may be gone.
-        let start = settings.model.as_ref().filter(|_| checkpoint.is_none());
-        let model = language_model::model(&config, start.map(Path::new), settings.seed)?;
+        let task = W::prepare(&mut settings, changes, &placement, resumed)?;
+        let plan = settings.plan(task.training().count(), task.scores())?;
+        let model = task.model(&settings, checkpoint.is_some())?;
         if let Some(checkpoint) = &checkpoint {
             checkpoint.check(&task, &model).map_err(|error| match changes.get("eval_every") {
                 Some(_) => error.reworded(|cause| {
@@ -159,26 +139,26 @@ impl Job {
                 );
             }
         }
-        let team = language_model::team(model, &placement)?;
-        settings.arch = config;
-        Ok(Self { settings, placement, plan, task, test, team, checkpoint })
+        let team = workload::team(task.parameter_names(&model), model, &placement)?;
+        Ok(Self { settings, placement, plan, task, team, checkpoint })
     }
 
     fn execute(self, run: Run, dashboard: bool) -> Result<Report> {
-        let Self { settings, placement, plan, task, test, team, checkpoint } = self;
+        let Self { settings, placement, plan, task, team, checkpoint } = self;
         files::write_text(
             &run.folder().join(Run::SETTINGS),
             &settings.resolved(&plan, placement.precision())?,
         )?;
-        let parameters = settings.arch.parameters() as u64;
-        note!("model: Transformer-XL, {} parameters", HumanCount(parameters));
+        let (parameters, [model, examples]) =
+            (team.model().num_params() as u64, task.names(&settings));
+        note!("model: {model}, {} parameters", HumanCount(parameters));
         announce(&placement);
         let most =
-            team.micro_batches(&task.train).into_iter().max().unwrap_or(1).min(settings.batch);
+            team.micro_batches(task.training()).into_iter().max().unwrap_or(1).min(settings.batch);
         let (steps, folder) =
             (HumanCount(plan.schedule.steps as u64), run.folder().display().to_string());
         note!(
-            "training: {steps} steps of {} × {} tokens, at most {most} lanes a pass, in {folder}",
+            "training: {steps} steps of {} × {} tokens, at most {most} {examples} a pass, in {folder}",
             settings.batch,
             settings.seq_len
         );
@@ -188,25 +168,8 @@ impl Job {
             kiln_train::train(task.clone(), team, plan, run.clone(), checkpoint, dashboard)?;
         let mut report = summary(&outcome);
         report.set("parameters", parameters);
-        // Without a test split, the validation split serves to compare memory with none.
-        let valid = task.valid.as_ref().filter(|_| settings.eval.without_memory);
-        let last = test
-            .as_ref()
-            .map(|test| (Split::Test, test))
-            .or(valid.map(|valid| (Split::Valid, valid)));
-        if let Some((split, segments)) = last.filter(|_| !outcome.is_interrupted) {
-            let best = language_model::model(&settings.arch, Some(&run.model_folder()), 0)?;
-            let (scores, totals) =
-                score(&mut language_model::team(best, &placement)?, segments, split, &settings);
-            if split == Split::Test {
-                run.log_scores(
-                    "test",
-                    outcome.best.as_ref().map_or(outcome.step, |best| best.step),
-                    &SCORES,
-                    &totals,
-                )?;
-            }
-            report.nest(&split.to_string(), scores);
+        if !outcome.is_interrupted {
+            task.conclude(&settings, &placement, &run, &outcome, &mut report)?;
         }
         report.set("run", folder.as_str());
         report.say(match outcome.is_interrupted {
@@ -234,8 +197,9 @@ fn summary(outcome: &Outcome) -> Report {
         speed.unwrap_or_default()
     ));
     if let Some(best) = &outcome.best {
-        let perplexity = best.scores.get(PERPLEXITY.name).unwrap_or(&f64::INFINITY);
-        report.say(format!("best valid perplexity: {perplexity:.2}, at step {}", best.step));
+        let scores: Vec<_> =
+            best.scores.iter().map(|(name, value)| format!("{name} {value:.4}")).collect();
+        report.say(format!("best valid, at step {}: {}", best.step, scores.join(", ")));
         let mut valid = json!(best.scores);
         valid["step"] = json!(best.step);
         report.set("valid", valid);

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use kiln_datasets::{
     Cache, Split, Text, Tokens, WikiText, count_vocabulary, split_files, synthetic,
 };
-use kiln_hub::{Error, Folder, Result, Vocabulary, note, refuse};
+use kiln_hub::{Error, Folder, Result, Vocabulary, note};
 
-use crate::settings::{Dataset, Settings};
+use super::Settings;
+use crate::settings::Dataset;
 
 /// Where the splits come from.
 enum Source {
@@ -33,11 +34,7 @@ pub struct Splits {
 
 impl<'a> Corpus<'a> {
     pub fn new(settings: &'a Settings) -> Result<Self> {
-        for (key, path) in [("data", &settings.data), ("valid", &settings.valid)] {
-            if let Some(path) = path.as_ref().filter(|path| !path.exists()) {
-                refuse!("{key}: there is no file or folder {}. Check the path.", path.display());
-            }
-        }
+        settings.check_paths()?;
         let wikitext = if settings.dataset == Dataset::WikiText2 {
             WikiText::Two
         } else {
@@ -116,7 +113,7 @@ impl<'a> Corpus<'a> {
         let vocabulary = vocabulary.map_or_else(|| self.counted_vocabulary(&text), Ok)?;
         let mut splits =
             Splits { train: tokens(&text, &vocabulary)?, vocabulary, valid: None, test: None };
-        if self.settings.eval_every > 0 {
+        if self.settings.evaluates() {
             let read =
                 |split| self.text(split)?.map(|text| tokens(&text, &splits.vocabulary)).transpose();
             (splits.valid, splits.test) = (read(Split::Valid)?, read(Split::Test)?);

@@ -1,27 +1,35 @@
 //! Transformer-XL on a word-level corpus, as a task for the trainer.
 
-pub mod corpus;
-pub mod segments;
+mod corpus;
+mod evaluate;
+mod segments;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::tensor::Device;
-use kiln_hub::{Folder, Result, Vocabulary, refuse};
-use kiln_train::{Batches, Placement, Score, Task, Team};
+use indicatif::HumanCount;
+use kiln_datasets::Split;
+use kiln_hub::{Folder, Result, Vocabulary, note, refuse};
+use kiln_train::scores::PERPLEXITY;
+use kiln_train::{Batches, Outcome, Placement, Purpose, Run, Score, Task, Team};
 use kiln_transformer_xl::{Config, TransformerXl};
 
+use self::corpus::Corpus;
 use self::segments::Segments;
-use crate::settings::{Layer, Settings};
+use crate::report::Report;
+use crate::settings::Layer;
+use crate::workload::{self, Workload};
 
-pub const PERPLEXITY: Score =
-    Score { name: "perplexity", higher_is_better: false, of: |totals| totals.mean_loss().exp() };
-pub const SCORES: [Score; 2] = [Score::LOSS, PERPLEXITY];
+type Settings = crate::settings::Settings<Config>;
+
+const SCORES: [Score; 2] = [Score::LOSS, PERPLEXITY];
 
 pub struct LanguageModelling {
-    pub vocabulary: Vocabulary,
-    pub train: Segments,
-    pub valid: Option<Segments>,
+    vocabulary: Vocabulary,
+    train: Segments,
+    valid: Option<Segments>,
+    test: Option<Segments>,
 }
 
 impl Task for LanguageModelling {
@@ -33,6 +41,10 @@ impl Task for LanguageModelling {
 
     fn validation(&self) -> Option<&dyn Batches<TransformerXl>> {
         self.valid.as_ref().map(|segments| segments as _)
+    }
+
+    fn unit(&self) -> &'static str {
+        "tokens"
     }
 
     fn scores(&self) -> &[Score] {
@@ -56,12 +68,103 @@ impl Task for LanguageModelling {
     }
 }
 
+impl Workload for LanguageModelling {
+    type Arch = Config;
+
+    fn prepare(
+        settings: &mut Settings,
+        changes: &Layer,
+        placement: &Placement,
+        resumed: Option<&Path>,
+    ) -> Result<Self> {
+        let vocabulary =
+            resumed.map(|run| Vocabulary::read(&run.join(Vocabulary::FILE))).transpose()?;
+        let corpus = Corpus::new(settings)?;
+        let splits = corpus.splits(if vocabulary.is_some() {
+            vocabulary
+        } else {
+            corpus.given_vocabulary()?
+        })?;
+        let config = architecture(settings, changes, &splits.vocabulary)?;
+        if corpus.is_synthetic() {
+            note!(
+                "data: a seeded synthetic song, not real text: each line of random words is sung four times"
+            );
+        }
+        let (tokens, words) =
+            (HumanCount(splits.train.count() as u64), HumanCount(config.vocab_size as u64));
+        note!("data: {tokens} training tokens, {words} words, from {}", splits.train.name());
+
+        let segments = |tokens, split| {
+            let segments = Segments::new(tokens, split, settings.protocol(split)?, &config)?;
+            let purpose =
+                if split == Split::Test { Purpose::Evaluation } else { Purpose::Training };
+            placement
+                .check_memory(config.parameters() as u64, purpose, &segments)
+                .map(|()| segments)
+        };
+        let task = Self {
+            vocabulary: splits.vocabulary,
+            train: segments(splits.train, Split::Train)?,
+            valid: splits.valid.map(|tokens| segments(tokens, Split::Valid)).transpose()?,
+            test: splits.test.map(|tokens| segments(tokens, Split::Test)).transpose()?,
+        };
+        settings.arch = config;
+        Ok(task)
+    }
+
+    fn model(&self, settings: &Settings, are_moot: bool) -> Result<TransformerXl> {
+        match settings.model.as_ref().filter(|_| !are_moot) {
+            Some(name) => {
+                TransformerXl::load_as(&settings.arch, &Folder::find(name)?, &Device::flex())
+            }
+            None => TransformerXl::new(&settings.arch, settings.seed, &Device::flex()),
+        }
+    }
+
+    fn names(&self, _: &Settings) -> [&'static str; 2] {
+        ["Transformer-XL", "lanes"]
+    }
+
+    fn store(&self, folder: &Path) -> Result<()> {
+        self.vocabulary.save(folder)
+    }
+
+    fn conclude(
+        &self,
+        settings: &Settings,
+        placement: &Placement,
+        run: &Run,
+        outcome: &Outcome,
+        report: &mut Report,
+    ) -> Result<()> {
+        // Without a test split, the validation split serves to compare memory with none.
+        let valid = self
+            .valid
+            .as_ref()
+            .filter(|_| settings.eval.without_memory)
+            .map(|valid| (Split::Valid, valid));
+        let Some((split, segments)) = self.test.as_ref().map(|test| (Split::Test, test)).or(valid)
+        else {
+            return Ok(());
+        };
+        let mut best = trained(&settings.arch, &run.model_folder(), placement)?;
+        let (scores, totals) = evaluate::score(&mut best, segments, split, settings);
+        if split == Split::Test {
+            let step = outcome.best.as_ref().map_or(outcome.step, |best| best.step);
+            run.log_scores("test", step, self, &totals)?;
+        }
+        report.nest(&split.to_string(), scores);
+        Ok(())
+    }
+
+    fn evaluate(settings: Settings, changes: &Layer, model: &str) -> Result<Report> {
+        evaluate::evaluate(settings, changes, model)
+    }
+}
+
 /// The architecture of `settings` for `vocabulary`, checked. `changes` are the command line's.
-pub fn architecture(
-    settings: &Settings,
-    changes: &Layer,
-    vocabulary: &Vocabulary,
-) -> Result<Config> {
+fn architecture(settings: &Settings, changes: &Layer, vocabulary: &Vocabulary) -> Result<Config> {
     let (words, rows) = (vocabulary.words().len(), settings.arch.vocab_size);
     if words != rows && changes.get("arch.vocab_size").is_some() {
         refuse!(
@@ -78,18 +181,8 @@ pub fn architecture(
     Ok(config)
 }
 
-/// The weights at `model`, or else new ones, in main memory.
-pub fn model(config: &Config, model: Option<&Path>, seed: u64) -> Result<TransformerXl> {
-    match model {
-        Some(name) => TransformerXl::load_as(config, &Folder::find(name)?, &Device::flex()),
-        None => TransformerXl::new(config, seed, &Device::flex()),
-    }
-}
-
-/// Puts `model` on the devices.
-pub fn team(model: TransformerXl, placement: &Placement) -> Result<Team<TransformerXl>> {
-    for (name, (_, values)) in model.parameter_names().iter().zip(kiln_ops::flat_values(&model)) {
-        placement.check_parameter(name, values.dims()[0])?;
-    }
-    Team::new(model, placement.clone())
+/// The model at `name`, on the devices.
+fn trained(config: &Config, name: &Path, placement: &Placement) -> Result<Team<TransformerXl>> {
+    let model = TransformerXl::load_as(config, &Folder::find(name)?, &Device::flex())?;
+    workload::team(model.parameter_names(), model, placement)
 }

@@ -107,6 +107,7 @@ impl Batches<TransformerXl> for Segments {
             per_target: model.losses(hidden, &segment.targets, pass),
             tokens: segment.inputs.len(),
             carried: memory.layers,
+            answers: None,
         }
     }
 }

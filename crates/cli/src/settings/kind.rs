@@ -28,6 +28,7 @@ impl Kind {
             (Self::Text | Self::Path, Value::String(text)) => {
                 (!text.is_empty()).then(|| value.clone())
             }
+            (Self::Text, Value::Integer(number)) => Some(number.to_string().into()),
             (Self::Choice(choices), Value::String(text)) => choices
                 .iter()
                 .find(|choice| choice.eq_ignore_ascii_case(text.trim()))
@@ -65,7 +66,9 @@ impl Kind {
             }
             (Self::List(_), Value::String(text)) => {
                 let items = text.trim().trim_start_matches('[').trim_end_matches(']').trim();
-                self.checked(&Value::Array(items.split_terminator(',').map(Value::from).collect()))
+                self.checked(&Value::Array(
+                    items.split_terminator(',').map(|item| item.trim().into()).collect(),
+                ))
             }
             _ => None,
         }

@@ -7,6 +7,7 @@ use kiln_train::Run;
 use serde::Serialize;
 use toml::{Table, Value};
 
+use super::Family;
 use super::keys::{self, KEYS};
 
 macro_rules! recipe {
@@ -16,16 +17,36 @@ macro_rules! recipe {
 }
 
 /// The built-in recipes: names and TOML.
-pub const RECIPES: [(&str, &str); 4] =
-    [recipe!("demo"), recipe!("wt2"), recipe!("wt103"), recipe!("wt103-large")];
+pub const RECIPES: [(&str, &str); 15] = [
+    recipe!("demo"),
+    recipe!("wt2"),
+    recipe!("wt103"),
+    recipe!("wt103-large"),
+    recipe!("cola"),
+    recipe!("sst2"),
+    recipe!("mrpc"),
+    recipe!("stsb"),
+    recipe!("qqp"),
+    recipe!("mnli"),
+    recipe!("qnli"),
+    recipe!("rte"),
+    recipe!("wnli"),
+    recipe!("classify"),
+    recipe!("mlm"),
+];
 
 /// Checked values, in order: the last of a key wins.
 #[derive(Clone, Default)]
 pub struct Layer(pub(super) Vec<(&'static str, Value)>);
 
 impl Layer {
-    pub(super) fn defaults() -> Result<Self> {
-        Self::parse(recipe!("defaults").1)
+    pub(super) fn defaults(family: Family) -> Result<Self> {
+        let own = if family == Family::Words {
+            recipe!("defaults-lm")
+        } else {
+            recipe!("defaults-encoder")
+        };
+        Ok(Self([Self::parse(recipe!("defaults").1)?.0, Self::parse(own.1)?.0].concat()))
     }
 
     /// A built-in recipe, or else a file.
@@ -134,9 +155,9 @@ impl Layer {
     }
 
     /// TOML with every key and its meaning; unset keys are comments.
-    pub fn to_commented_toml(&self) -> String {
+    pub fn to_commented_toml(&self, family: Family) -> String {
         let (mut text, mut open_table) = (String::new(), "");
-        for key in KEYS {
+        for key in KEYS.iter().filter(|key| key.is_of(family)) {
             let (table, name) = key.name.rsplit_once('.').unwrap_or(("", key.name));
             if std::mem::replace(&mut open_table, table) != table {
                 text += &format!("\n[{table}]\n");

@@ -1,36 +1,45 @@
 //! A run's settings, layered from a recipe, a model's own configuration and the command line.
 
+mod family;
 mod keys;
 mod kind;
 mod layer;
+mod protocol;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kiln_datasets::Split;
 use kiln_hub::{Error, Folder, Result, refuse};
 use kiln_train::{
     Hardware, Optimizer, Placement, Plan, Precision, Rule, Saving, Schedule, Score, Shape,
     choose_precision,
 };
-use kiln_transformer_xl::Config;
 use serde::{Deserialize, Serialize};
 
+pub use self::family::{Architecture, Family};
 pub use self::layer::{Layer, RECIPES};
+pub use self::protocol::{Evaluation, Protocol};
 
 const SAVE_PERIOD: Duration = Duration::from_secs(600);
-const EVALUATION_LANES: usize = 10;
 
 /// `keys.rs` says what each field means, and has checked its value.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Settings {
+pub struct Settings<A> {
     pub description: Option<String>,
+    pub task: String,
     pub model: Option<String>,
     pub dataset: Dataset,
     pub data: Option<PathBuf>,
     pub valid: Option<PathBuf>,
     pub vocab: Option<PathBuf>,
+    pub tokenizer: Option<String>,
+    pub text: Option<String>,
+    pub text_pair: Option<String>,
+    pub label: Option<Vec<String>>,
+    pub labels: Option<Vec<String>>,
+    pub problem: Option<String>,
+    pub mask_rate: f64,
     pub out: Option<PathBuf>,
     devices: String,
     shares: Option<Vec<f64>>,
@@ -51,14 +60,15 @@ pub struct Settings {
     beta1: f64,
     beta2: f64,
     epsilon: Option<f64>,
-    pub eval_every: usize,
+    eval_every: Option<usize>,
     save_every: Option<usize>,
     keep: usize,
-    best_by: String,
+    best_by: Option<String>,
     #[serde(default)]
-    pub arch: Config,
+    pub arch: A,
     #[serde(default)]
     pub eval: Evaluation,
+    pub find: Search,
     #[serde(default)]
     pub published: Published,
 }
@@ -98,32 +108,11 @@ enum ScheduleName {
     Cosine,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Evaluation {
-    split: Option<String>,
-    pub without_memory: bool,
-    #[serde(flatten)]
-    both: PartialProtocol,
-    valid: PartialProtocol,
-    test: PartialProtocol,
-}
-
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct PartialProtocol {
-    batch: Option<usize>,
-    seq_len: Option<usize>,
-    mem_len: Option<usize>,
-    clamp_len: Option<i64>,
-    same_length: Option<bool>,
-}
-
-/// How a text is cut and read.
-#[derive(Clone, Copy)]
-pub struct Protocol {
-    pub batch: usize,
-    pub seq_len: usize,
-    pub reach: kiln_transformer_xl::Reach,
+/// The rates of `kiln lr-find`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Search {
+    pub from: f64,
+    pub to: f64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -132,7 +121,7 @@ pub struct Published {
     pub source: Option<String>,
 }
 
-impl Settings {
+impl<A: Architecture> Settings<A> {
     /// `recipe`, then the configuration of its or the command line's `model`, then `changes`.
     pub fn with_model(recipe: Layer, changes: Layer) -> Result<Self> {
         let Some(model) =
@@ -140,20 +129,30 @@ impl Settings {
         else {
             return Self::layered([recipe, changes]);
         };
-        let own = Config::of(&Folder::find(model)?).and_then(|config| Layer::of("arch.", &config));
+        let own = A::read(&Folder::find(model)?).and_then(|config| Layer::of("arch.", &config));
         // A recipe that names the model itself, as a run's config.toml does, means its `arch` too.
         let is_replaced = changes.get("model").is_some();
         Self::layered([
             own?,
-            recipe.without(|key| is_replaced && key.starts_with("arch.")),
+            recipe.without(|key| is_replaced && (key.starts_with("arch.") || key == "tokenizer")),
             changes,
         ])
     }
 
     /// The defaults, then each of `layers`.
     pub fn layered(layers: impl IntoIterator<Item = Layer>) -> Result<Self> {
-        let mut all = Layer::defaults()?;
+        let mut all = Layer::defaults(A::FAMILY)?;
         for layer in layers {
+            for name in layer.keys() {
+                if let Some(other) = keys::find(name)?.family.filter(|&family| family != A::FAMILY)
+                {
+                    refuse!(
+                        "{name} is a key of {}, and this recipe is for {}. `kiln recipes RECIPE` shows its keys.",
+                        other.models(),
+                        A::FAMILY.models()
+                    );
+                }
+            }
             // `steps` overrides `epochs`, but not those of a later layer; `arch.mem_len` likewise.
             for (stronger, weaker) in [("steps", "epochs"), ("mem_len", "arch.mem_len")] {
                 all = all.without(|key| key == stronger && layer.get(weaker).is_some());
@@ -163,8 +162,7 @@ impl Settings {
         let build = || {
             let mut builder = config::Config::builder();
             for (key, value) in all.0 {
-                let targets =
-                    if key == "dropout" { &["arch.dropout", "arch.dropatt"][..] } else { &[key] };
+                let targets = if key == "dropout" { A::DROPOUTS } else { &[key] };
                 for &target in targets {
                     let value = config::Value::deserialize(value.clone());
                     builder = builder.set_override(
@@ -182,12 +180,13 @@ impl Settings {
                 settings.warmup
             );
         }
-        settings.arch.mem_len = *settings.mem_len.get_or_insert(settings.arch.mem_len);
+        A::reconcile(&mut settings);
         Ok(settings)
     }
 
-    pub fn to_toml(&self) -> Result<String> {
-        Ok(Layer::of("", self)?.to_commented_toml())
+    /// The settings as a recipe. `shows` says which keys have their values.
+    pub fn to_toml(&self, shows: impl Fn(&str) -> bool) -> Result<String> {
+        Ok(Layer::of("", self)?.without(|key| !shows(key)).to_commented_toml(A::FAMILY))
     }
 
     /// The contents of a run's `config.toml`: nothing in it depends on the working folder, the
@@ -204,6 +203,8 @@ impl Settings {
             },
             steps: Some(plan.schedule.steps),
             epochs: None,
+            eval_every: Some(plan.eval_every),
+            best_by: Some(plan.best_by.name.into()),
             warmup: plan.schedule.warmup as f64,
             epsilon: Some(plan.optimizer.epsilon),
             ..self.clone()
@@ -213,10 +214,14 @@ impl Settings {
         {
             *path = absolute(path)?;
         }
-        if let Some(model) = settings.model.as_mut().filter(|model| Path::new(model).exists()) {
+        for model in [&mut settings.model, &mut settings.tokenizer]
+            .into_iter()
+            .flatten()
+            .filter(|model| Path::new(model).exists())
+        {
             *model = absolute(model.as_ref())?.display().to_string();
         }
-        settings.to_toml()
+        settings.to_toml(|_| true)
     }
 
     pub fn placement(&self) -> Result<Placement> {
@@ -230,7 +235,16 @@ impl Settings {
         Placement::new(devices, self.shares.clone(), self.micro_batch, precision)
     }
 
-    pub fn plan(&self, steps_per_epoch: usize, scores: &[Score]) -> Plan {
+    pub fn plan(&self, steps_per_epoch: usize, scores: &[Score]) -> Result<Plan> {
+        let main = scores.iter().find(|score| score.higher_is_better).unwrap_or(&Score::LOSS);
+        let name = self.best_by.as_deref().unwrap_or(main.name);
+        let Some(&best_by) = scores.iter().find(|score| score.name == name) else {
+            let names: Vec<_> = scores.iter().map(|score| score.name).collect();
+            refuse!(
+                "best_by is {name}, and must be one of this task's scores: {}.",
+                names.join(", ")
+            );
+        };
         let steps = self.steps.unwrap_or_else(|| {
             (self.epochs.unwrap_or(1.0) * steps_per_epoch as f64).ceil() as usize
         });
@@ -248,7 +262,7 @@ impl Settings {
             OptimizerName::Lamb => (Rule::Lamb, 1e-6),
             OptimizerName::Sgd => (Rule::Sgd, 1e-8),
         };
-        Plan {
+        Ok(Plan {
             seed: self.seed,
             schedule: Schedule { peak: self.lr, warmup, steps, shape },
             optimizer: Optimizer {
@@ -258,67 +272,44 @@ impl Settings {
                 weight_decay: self.weight_decay,
                 clip: (self.clip > 0.0).then_some(self.clip),
             },
-            eval_every: self.eval_every,
-            best_by: *scores
-                .iter()
-                .find(|score| score.name == self.best_by)
-                .expect("best_by's choices are the task's scores"),
+            eval_every: self.eval_every.unwrap_or(steps_per_epoch),
+            best_by,
             saving: match self.save_every {
                 None => Saving::Timed(SAVE_PERIOD),
                 Some(0) => Saving::Never,
                 Some(steps) => Saving::Every(steps),
             },
             keep: self.keep,
-        }
+        })
     }
 
-    /// The split that `kiln eval` was asked for, if any.
-    pub fn eval_split(&self) -> Option<Split> {
-        self.eval
-            .split
-            .as_ref()
-            .map(|name| if name == "valid" { Split::Valid } else { Split::Test })
+    pub fn evaluates(&self) -> bool {
+        self.eval_every != Some(0)
     }
 
-    pub fn protocol(&self, split: Split) -> Result<Protocol> {
-        let (arch, both) = (&self.arch, self.eval.both);
-        let (protocol, prefix) = if split == Split::Train {
-            (
-                Protocol { batch: self.batch, seq_len: self.seq_len, reach: arch.reach() },
-                ["", "arch."],
-            )
-        } else {
-            let own = if split == Split::Valid { self.eval.valid } else { self.eval.test };
-            let seq_len = both.seq_len.or(own.seq_len).unwrap_or(self.seq_len);
-            let as_long_as_training = (arch.mem_len + self.seq_len).saturating_sub(seq_len);
-            let arch = Config {
-                mem_len: both.mem_len.or(own.mem_len).unwrap_or(if arch.mem_len == 0 {
-                    0
-                } else {
-                    as_long_as_training
-                }),
-                clamp_len: both.clamp_len.or(own.clamp_len).unwrap_or(arch.clamp_len),
-                same_length: both.same_length.or(own.same_length).unwrap_or(arch.same_length),
-                ..arch.clone()
-            };
-            let batch = both.batch.or(own.batch).unwrap_or(EVALUATION_LANES);
-            (Protocol { batch, seq_len, reach: arch.reach() }, ["eval."; 2])
-        };
-        if protocol.reach.same_length && protocol.reach.mem_len == 0 {
-            let [memory, flag] = prefix;
-            refuse!(
-                "{memory}mem_len is 0 with same_length, so no token would see anything. Add {flag}same_length=false, or raise {memory}mem_len."
-            );
+    pub fn check_paths(&self) -> Result<()> {
+        for (key, path) in [("data", &self.data), ("valid", &self.valid)] {
+            if let Some(path) = path.as_ref().filter(|path| !path.exists()) {
+                refuse!("{key}: there is no file or folder {}. Check the path.", path.display());
+            }
         }
-        Ok(protocol)
+        Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use kiln_datasets::Split;
+    use kiln_transformer_xl::Config;
 
-    fn settings(recipe: &str, changes: &str) -> Settings {
+    use super::*;
+    use crate::workload::{Workload, for_family};
+
+    fn settings(recipe: &str, changes: &str) -> Settings<Config> {
+        read(recipe, changes)
+    }
+
+    fn read<A: Architecture>(recipe: &str, changes: &str) -> Settings<A> {
         let changes: Vec<_> = changes.split_whitespace().map(String::from).collect();
         Settings::layered([Layer::recipe(recipe).unwrap(), Layer::changes(&changes).unwrap()])
             .unwrap()
@@ -353,7 +344,8 @@ mod tests {
 
     #[test]
     fn later_settings_win() {
-        let schedule = |changes| settings("wt103", changes).plan(70, &[Score::LOSS]).schedule;
+        let schedule =
+            |changes| settings("wt103", changes).plan(70, &[Score::LOSS]).unwrap().schedule;
         assert_eq!(schedule("steps=5 steps=6").steps, 6);
         assert_eq!(schedule("epochs=2").steps, 140);
         assert_eq!(schedule("steps=9 epochs=2").steps, 9);
@@ -367,15 +359,21 @@ mod tests {
         );
     }
 
+    fn assert_reads_back<W: Workload>(name: &str) {
+        let folder = tempfile::tempdir().unwrap();
+        let print = |recipe, changes| read::<W::Arch>(recipe, changes).to_toml(|_| true).unwrap();
+        let (printed, path) = (
+            print(name, "shares=1,2 eval.batch=3 data=a\"b\\c#"),
+            folder.path().join("recipe.toml"),
+        );
+        std::fs::write(&path, format!("\u{feff}{}", printed.replace('\n', "\r\n"))).unwrap();
+        assert_eq!(print(path.to_str().unwrap(), ""), printed);
+    }
+
     #[test]
     fn every_recipe_reads_back_from_its_printed_form() {
-        let folder = tempfile::tempdir().unwrap();
         for (name, _) in RECIPES {
-            let printed =
-                settings(name, "shares=1,2 eval.batch=3 data=a\"b\\c#").to_toml().unwrap();
-            let path = folder.path().join("recipe.toml");
-            std::fs::write(&path, format!("\u{feff}{}", printed.replace('\n', "\r\n"))).unwrap();
-            assert_eq!(settings(path.to_str().unwrap(), "").to_toml().unwrap(), printed);
+            for_family!(Family::of(&[&Layer::recipe(name).unwrap()]), assert_reads_back(name));
         }
     }
 }

@@ -5,9 +5,9 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 
 use crate::optimizer::{Rule, Update, add_into};
 use crate::{
-    Classes, Dropout, HostValues, LayerNorm, Linear, Pass, RelativeAttention, Weight, WeightStore,
-    embedding, flat_values, linear_cross_entropy, map_flat, newest_rows, random, regroup,
-    scale_and_drop, select_rows,
+    Activation, Attention, Classes, Dropout, HostValues, LayerNorm, Linear, Pass,
+    RelativeAttention, Weight, WeightStore, embedding, flat_values, linear_cross_entropy, map_flat,
+    newest_rows, random, regroup, scale_and_drop, select_rows,
 };
 
 /// An operation, with the sizes and options that its own documentation explains.
@@ -55,6 +55,19 @@ pub enum Case {
         remembered: usize,
         window: Option<usize>,
         dropped: bool,
+    },
+    /// Sequences of 1 to `longest` tokens, the first of them that long.
+    Packed {
+        sequences: usize,
+        heads: usize,
+        head: usize,
+        longest: usize,
+        dropped: bool,
+    },
+    Activation {
+        rows: usize,
+        width: usize,
+        function: Activation,
     },
     /// Three steps from weights of this deviation.
     Optimizer {
@@ -202,6 +215,26 @@ impl Trial<'_> {
                         )
                     },
                 )
+            }
+            Case::Packed { sequences, heads, head, longest, dropped } => {
+                let mut starts = vec![0, longest as u32];
+                for len in picks(sequences - 1, longest) {
+                    starts.push(starts[starts.len() - 1] + len + 1);
+                }
+                let rows = starts[sequences] as usize;
+                self.differentiate(
+                    &[([rows, 3 * heads * head], 0.7)],
+                    &[],
+                    |(matrices, _), pass| {
+                        let dropout = dropout(pass, rows, dropped);
+                        Attention { heads, starts: &starts, dropout }.apply(matrices[0].val(), pass)
+                    },
+                )
+            }
+            Case::Activation { rows, width, function } => {
+                self.differentiate(&[([rows, width], 3.0)], &[], |(matrices, _), pass| {
+                    function.apply(matrices[0].val(), pass)
+                })
             }
             Case::Optimizer { rule, len, deviation } => self.optimize(rule, len, deviation),
         }

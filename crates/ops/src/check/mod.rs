@@ -6,7 +6,7 @@ use burn::tensor::Device;
 
 pub use self::cases::Case;
 use crate::optimizer::Rule;
-use crate::{Pass, Precision};
+use crate::{Activation, Pass, Precision};
 
 /// The pass whose dropout a check draws.
 pub fn pass() -> Pass {
@@ -58,6 +58,7 @@ impl Case {
         let attention = |[lanes, heads, head, queries, remembered]: [usize; 5], window, dropped| {
             Self::Attention { lanes, heads, head, queries, remembered, window, dropped }
         };
+        let activation = |function| Self::Activation { rows: 33, width: 41, function };
         let optimizer = |rule, len| Self::Optimizer { rule, len, deviation: 1.0 };
         vec![
             linear(301, 410, 2100, [false, true, true, true]),
@@ -76,6 +77,11 @@ impl Case {
             attention([1, 2, 64, 384, 100], None, true),
             attention([3, 2, 41, 64, 200], Some(90), false),
             attention([2, 1, 5, 1, 18], Some(3), true),
+            Self::Packed { sequences: 5, heads: 2, head: 64, longest: 141, dropped: true },
+            Self::Packed { sequences: 9, heads: 3, head: 7, longest: 5, dropped: false },
+            activation(Activation::Gelu),
+            activation(Activation::GeluTanh),
+            activation(Activation::Tanh),
             optimizer(Rule::Adam, 30_001),
             optimizer(Rule::AdamW, 7),
             optimizer(Rule::Lamb, 30_001),

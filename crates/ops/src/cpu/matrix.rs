@@ -106,8 +106,15 @@ impl<'a, T> MatrixMut<'a, T> {
 
     /// Cuts the view into blocks of at most `height` by `width`, row by row.
     pub(crate) fn into_tiles(self, height: usize, width: usize) -> Vec<Tile<'a, T>> {
+        let starts: Vec<_> = (0..self.rows).step_by(height).chain([self.rows]).collect();
+        self.into_uneven_tiles(&starts, width)
+    }
+
+    /// Cuts the view at the rows `starts`, which rise, and into blocks of at most `width`.
+    pub(crate) fn into_uneven_tiles(self, starts: &[usize], width: usize) -> Vec<Tile<'a, T>> {
+        assert!(starts.is_sorted());
         let mut tiles = Vec::new();
-        for rows in ranges(self.rows, height) {
+        for rows in starts.array_windows().map(|&[start, end]| start..end) {
             for columns in ranges(self.columns, width) {
                 let values = self.aliased_block(rows.clone(), columns.clone());
                 tiles.push(Tile { rows: rows.clone(), columns, values });

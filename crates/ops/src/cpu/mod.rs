@@ -1,6 +1,7 @@
 //! CPU kernels for burn's Flex device: vectorised, threaded, and the same bit for bit on any number
 //! of threads, because every sum is split by the shape alone.
 
+pub(crate) mod activation;
 pub(crate) mod attention;
 mod buffer;
 pub(crate) mod cross_entropy;

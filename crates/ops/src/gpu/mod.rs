@@ -7,6 +7,7 @@
 // cubecl's language has no `div_ceil`, iterators or `let ... else`.
 #![allow(clippy::manual_div_ceil, clippy::needless_range_loop, clippy::too_many_arguments)]
 
+pub(crate) mod activation;
 pub(crate) mod attention;
 pub(crate) mod cross_entropy;
 mod device;

@@ -1,5 +1,6 @@
 //! Cases of odd sizes.
 
+use kiln_ops::Activation;
 use kiln_ops::check::Case;
 use kiln_ops::optimizer::Rule;
 use proptest::prelude::*;
@@ -42,8 +43,30 @@ pub fn case() -> impl Strategy<Value = Case> {
         .prop_map(|(lanes, heads, head, (queries, remembered), window, dropped)| {
             Case::Attention { lanes, heads, head, queries, remembered, window, dropped }
         });
+    let packed =
+        (1..6usize, 1..4usize, 1..45usize, prop_oneof![1..4usize, 1..110usize], any::<bool>())
+            .prop_map(|(sequences, heads, head, longest, dropped)| Case::Packed {
+                sequences,
+                heads,
+                head,
+                longest,
+                dropped,
+            });
+    let function = select(vec![Activation::Gelu, Activation::GeluTanh, Activation::Tanh]);
+    let activation = (1..400usize, 1..150usize, function)
+        .prop_map(|(rows, width, function)| Case::Activation { rows, width, function });
     let rule = select(vec![Rule::Adam, Rule::AdamW, Rule::Lamb, Rule::Sgd]);
     let optimizer = (rule, prop_oneof![1..50usize, 30_000..70_000usize], select(vec![0.0, 1.0]))
         .prop_map(|(rule, len, deviation)| Case::Optimizer { rule, len, deviation });
-    prop_oneof![linear, norm, embedding, newest, cross_entropy, attention, optimizer]
+    prop_oneof![
+        linear,
+        norm,
+        embedding,
+        newest,
+        cross_entropy,
+        attention,
+        packed,
+        activation,
+        optimizer
+    ]
 }

@@ -121,7 +121,7 @@ impl Display {
                 "step {step}: skipped, because the loss or its gradient is not finite"
             ));
         }
-        self.window.totals += report.totals;
+        self.window.totals += report.totals.clone();
         self.window.seconds += seconds;
         self.window.steps += 1;
         if self.held_lines.is_none() && (self.is_line_due() || step - before == total_items) {

@@ -1,4 +1,4 @@
-//! The gradients of relative attention.
+//! The gradients of attention.
 
 use std::ops::Range;
 
@@ -74,15 +74,15 @@ struct Destination<'a, T> {
 }
 
 /// For each lane and head, its block in each of `PARTS` matrices that stand side by side.
-fn by_head<T, const PARTS: usize>(
-    values: &mut [T],
+fn by_head<'a, T, const PARTS: usize>(
+    values: &'a mut [T],
+    starts: &[usize],
     sizes: Sizes,
-) -> Vec<[MatrixMut<'_, T>; PARTS]> {
+) -> Vec<[MatrixMut<'a, T>; PARTS]> {
     let all = MatrixMut::new(values, PARTS * sizes.heads * sizes.h);
-    let height = all.rows / sizes.lanes;
     let mut tiles: Vec<_> =
-        all.into_tiles(height, sizes.h).into_iter().map(|tile| Some(tile.values)).collect();
-    (0..sizes.lanes * sizes.heads)
+        all.into_uneven_tiles(starts, sizes.h).into_iter().map(|tile| Some(tile.values)).collect();
+    (0..tiles.len() / PARTS)
         .map(|index| {
             let (lane, head) = (index / sizes.heads, index % sizes.heads);
             std::array::from_fn(|part| {
@@ -107,11 +107,12 @@ pub(super) fn backward<T: Element>(inputs: &Inputs, upstream: Matrix<T>, outgoin
         inputs.memory.as_ref().map(|(memory, _)| Buffer::<T>::dirty(memory.shape().num_elements()));
 
     // A task is one head of a few lanes: enough tasks for many threads, few sums left to add.
-    let task_lanes = (sizes.lanes * sizes.heads).div_ceil(64);
+    let task_lanes = (inputs.lanes() * sizes.heads).div_ceil(64);
     let mut tasks: Vec<Vec<Destination<T>>> = Vec::new();
-    tasks.resize_with(sizes.lanes.div_ceil(task_lanes) * sizes.heads, Vec::new);
-    let mut memory = for_memory.iter_mut().flat_map(|all| by_head(all, sizes));
-    for (index, qkv) in by_head(&mut for_qkv, sizes).into_iter().enumerate() {
+    tasks.resize_with(inputs.lanes().div_ceil(task_lanes) * sizes.heads, Vec::new);
+    let memory_starts: Vec<_> = (0..=inputs.lanes()).map(|lane| lane * sizes.remembered).collect();
+    let mut memory = for_memory.iter_mut().flat_map(|all| by_head(all, &memory_starts, sizes));
+    for (index, qkv) in by_head(&mut for_qkv, &inputs.starts, sizes).into_iter().enumerate() {
         let (lane, head) = (index / sizes.heads, index % sizes.heads);
         tasks[lane / task_lanes * sizes.heads + head].push(Destination {
             lane,
@@ -133,7 +134,7 @@ pub(super) fn backward<T: Element>(inputs: &Inputs, upstream: Matrix<T>, outgoin
                     inputs,
                     upstream,
                     head,
-                    [&to_score[head], &to_mix[head]],
+                    to_score.get(head).zip(to_mix.get(head)),
                     destination,
                     &mut shared,
                 );
@@ -141,9 +142,15 @@ pub(super) fn backward<T: Element>(inputs: &Inputs, upstream: Matrix<T>, outgoin
             shared
         })
         .collect();
+    outgoing.set(inputs.qkv.1, for_qkv, inputs.qkv.0.shape());
+    if let (Some((memory, port)), Some(gradient)) = (&inputs.memory, for_memory) {
+        outgoing.set(*port, gradient, memory.shape());
+    }
+
+    let Some(relative) = &inputs.relative else { return };
     let of_head = |head: usize| shared.iter().skip(head).step_by(sizes.heads);
 
-    let mut for_positions = Buffer::<T>::dirty(inputs.positions.0.shape().num_elements());
+    let mut for_positions = Buffer::<T>::dirty(relative.positions.0.shape().num_elements());
     let tiles =
         MatrixMut::new(&mut for_positions, sizes.heads * sizes.h).into_tiles(sizes.keys(), sizes.h);
     tiles.into_par_iter().enumerate().for_each(|(head, tile)| {
@@ -151,33 +158,30 @@ pub(super) fn backward<T: Element>(inputs: &Inputs, upstream: Matrix<T>, outgoin
         add_all(of_head(head).map(|shared| &*shared.positions.sums), &mut total.sums);
         total.write([tile.values]);
     });
-    for (which, bias) in inputs.biases.iter().enumerate() {
+    for (which, bias) in relative.biases.iter().enumerate() {
         bias.add_gradient(outgoing, |sum| {
             for (head, sum) in sum.chunks_mut(sizes.h).enumerate() {
                 add_all(of_head(head).map(|shared| &shared.biases[which][..sizes.h]), sum);
             }
         });
     }
-    outgoing.set(inputs.qkv.1, for_qkv, inputs.qkv.0.shape());
-    outgoing.set(inputs.positions.1, for_positions, inputs.positions.0.shape());
-    if let (Some((memory, port)), Some(gradient)) = (&inputs.memory, for_memory) {
-        outgoing.set(*port, gradient, memory.shape());
-    }
+    outgoing.set(relative.positions.1, for_positions, relative.positions.0.shape());
 }
 
 fn one_head<T: Element>(
     inputs: &Inputs,
     upstream: Matrix<T>,
     index: usize,
-    [positions_to_score, positions_to_mix]: [&Right; 2],
+    positions: Option<(&Right, &Right)>,
     Destination { lane, qkv: [mut for_q, for_k, for_v], memory }: Destination<T>,
     shared: &mut Shared,
 ) {
-    let (sizes, word) = (inputs.sizes, Word::of::<T>());
+    let (sizes, word) = (inputs.sizes_of(lane), Word::of::<T>());
+    let (positions_to_score, positions_to_mix) = positions.unzip();
     let (h, padded_h) = (sizes.h, sizes.padded_h());
     let head = Head::<T>::gather(inputs, lane, index);
-    let rows = lane * sizes.queries..(lane + 1) * sizes.queries;
-    let upstream = Padded::gather(&[upstream.block(rows, sizes.columns(0, index))], sizes);
+    let upstream =
+        Padded::gather(&[upstream.block(inputs.rows(lane), sizes.columns(0, index))], sizes);
     let values = Right::new(Source::Rows(head.values()), word);
     let keys_to_mix = Right::new(Source::Columns(head.keys()), word);
 
@@ -222,12 +226,15 @@ fn one_head<T: Element>(
 
         for_values.add(&upstream, &weights, &block, &block.keys);
         for_keys.add(&head.queries[0], &by_key, &block, &block.keys);
-        shared.positions.add(&head.queries[1], &by_position, &block, &block.positions);
+        if let Some(queries) = head.queries.get(1) {
+            shared.positions.add(queries, &by_position, &block, &block.positions);
+        }
         let paths = [
-            (&by_key, &keys_to_mix, &block.keys),
+            (&by_key, Some(&keys_to_mix), &block.keys),
             (&by_position, positions_to_mix, &block.positions),
         ];
         for ((scores, mixed, columns), out) in paths.into_iter().zip(&mut for_queries) {
+            let Some(mixed) = mixed else { continue };
             let mut out = MatrixMut::new(out, padded_h).into_block(0..rows, 0..h);
             multiply(
                 &scores.left(rows, columns),

@@ -72,8 +72,8 @@ impl<T: Element> Padded<T> {
 }
 
 pub(super) struct Head<T> {
-    /// With the content bias, then with the position bias; both divided by `√h`.
-    pub(super) queries: [Padded<T>; 2],
+    /// Divided by `√h`. Relative attention has them with the content bias, then the position bias.
+    pub(super) queries: Vec<Padded<T>>,
     keys: Padded<T>,
     values: Padded<T>,
     packed_keys: Right,
@@ -81,11 +81,10 @@ pub(super) struct Head<T> {
 
 impl<T: Element> Head<T> {
     pub(super) fn gather(inputs: &Inputs, lane: usize, head: usize) -> Self {
-        let sizes = inputs.sizes;
+        let sizes = inputs.sizes_of(lane);
         let of_lane = |rows: usize| lane * rows..(lane + 1) * rows;
-        let segment = |part| {
-            inputs.qkv.0.matrix::<T>().block(of_lane(sizes.queries), sizes.columns(part, head))
-        };
+        let segment =
+            |part| inputs.qkv.0.matrix::<T>().block(inputs.rows(lane), sizes.columns(part, head));
         let [keys, values] = [0, 1].map(|part| match &inputs.memory {
             Some((memory, _)) => {
                 let memory =
@@ -94,8 +93,15 @@ impl<T: Element> Head<T> {
             }
             None => Padded::gather(&[segment(part + 1)], sizes),
         });
-        let queries = (inputs.biases.each_ref())
-            .map(|bias| Padded::biased(segment(0), &bias.slice()[sizes.columns(0, head)], sizes));
+        let biased = |bias: &[f32]| Padded::biased(segment(0), bias, sizes);
+        let queries = match &inputs.relative {
+            Some(relative) => relative
+                .biases
+                .iter()
+                .map(|bias| biased(&bias.slice()[sizes.columns(0, head)]))
+                .collect(),
+            None => vec![biased(&Buffer::zeroed(sizes.h))],
+        };
         let packed_keys = Right::new(Source::Rows(keys.matrix()), Word::of::<T>());
         Self { queries, keys, values, packed_keys }
     }
@@ -158,12 +164,18 @@ impl Scores {
         Self { sizes, by_key, by_position, exponentials, inverse_sums: [0.0; BLOCK_QUERIES] }
     }
 
-    pub(super) fn compute<T: Element>(&mut self, head: &Head<T>, positions: &Right, block: &Block) {
+    pub(super) fn compute<T: Element>(
+        &mut self,
+        head: &Head<T>,
+        positions: Option<&Right>,
+        block: &Block,
+    ) {
         let (sizes, rows) = (self.sizes, block.queries.len());
-        let [for_content, for_position] =
-            head.queries.each_ref().map(|q| q.left(block.queries.clone()));
-        self.by_key.multiply(&for_content, rows, &head.packed_keys, &block.keys);
-        self.by_position.multiply(&for_position, rows, positions, &block.positions);
+        let queries = |path: usize| head.queries[path].left(block.queries.clone());
+        self.by_key.multiply(&queries(0), rows, &head.packed_keys, &block.keys);
+        if let Some(positions) = positions {
+            self.by_position.multiply(&queries(1), rows, positions, &block.positions);
+        }
 
         // Two sweeps over the rows, so that no row waits for its own maximum.
         let mut peaks = [0.0; BLOCK_QUERIES];
@@ -178,8 +190,11 @@ impl Scores {
                 for (i, ((content, position), to)) in
                     terms.zip(scores.chunks_exact_mut(LANES)).enumerate()
                 {
-                    let score = (V::load(content) + V::load(position))
-                        .first(len - i * LANES, f32::NEG_INFINITY);
+                    let mut score = V::load(content);
+                    if positions.is_some() {
+                        score = score + V::load(position);
+                    }
+                    let score = score.first(len - i * LANES, f32::NEG_INFINITY);
                     score.store(to);
                     peak = peak.max(score);
                 }

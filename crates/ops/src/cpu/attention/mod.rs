@@ -1,4 +1,4 @@
-//! Relative attention, one head of one lane and one block of queries at a time.
+//! Both kinds of attention, one head of one lane and one block of queries at a time.
 //!
 //! A block's scores stay in cache and cover only the keys that its queries see. Nothing but the
 //! inputs is kept for the backward pass, which makes the scores again.
@@ -20,19 +20,20 @@ use super::node::{Node, Port, Values};
 use super::parameter::Parameter;
 use super::rows::copy;
 use super::simd::{Element, LANES, Vector, steps, vectorized};
-use crate::{Dropout, Pass, RelativeAttention};
+use crate::{Attention, Dropout, Pass, RelativeAttention};
 
 const BLOCK_QUERIES: usize = 48;
 
+/// Of one lane, which is a sequence of packed attention.
 #[derive(Clone, Copy)]
 struct Sizes {
-    lanes: usize,
     heads: usize,
     /// The width of one head.
     h: usize,
     queries: usize,
     remembered: usize,
     window: usize,
+    is_causal: bool,
 }
 
 /// Queries that are scored together, and the keys and rows of `positions` that any of them needs.
@@ -65,7 +66,7 @@ impl Sizes {
 
     #[inline(always)]
     fn visible_keys(&self, query: usize) -> Range<usize> {
-        let end = self.remembered + query + 1;
+        let end = if self.is_causal { self.remembered + query + 1 } else { self.keys() };
         end.saturating_sub(self.window)..end
     }
 
@@ -79,7 +80,7 @@ impl Sizes {
         let size = self.queries.div_ceil(self.queries.div_ceil(BLOCK_QUERIES)).next_multiple_of(6);
         ranges(self.queries, size).map(|queries| Block {
             keys: self.visible_keys(queries.start).start / LANES * LANES
-                ..self.remembered + queries.end,
+                ..self.visible_keys(queries.end - 1).end,
             positions: self.visible_positions(queries.end - 1).start / LANES * LANES..self.keys(),
             queries,
         })
@@ -87,22 +88,42 @@ impl Sizes {
 }
 
 struct Inputs {
+    /// Of the longest lane.
     sizes: Sizes,
+    /// The first row of each lane, then the number of rows.
+    starts: Vec<usize>,
     qkv: (Values, Port),
     memory: Option<(Values, Port)>,
-    positions: (Values, Port),
-    /// Content, then position.
-    biases: [Parameter; 2],
+    relative: Option<Relative>,
     dropout: Option<Dropout>,
 }
 
+struct Relative {
+    positions: (Values, Port),
+    /// Content, then position.
+    biases: [Parameter; 2],
+}
+
 impl Inputs {
-    /// Each head's positions, packed as `side` says.
+    fn lanes(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    fn rows(&self, lane: usize) -> Range<usize> {
+        self.starts[lane]..self.starts[lane + 1]
+    }
+
+    fn sizes_of(&self, lane: usize) -> Sizes {
+        Sizes { queries: self.rows(lane).len(), ..self.sizes }
+    }
+
+    /// Each head's positions, packed as `side` says; none for packed attention.
     fn packed_positions<'a, T: Element>(
         &'a self,
         side: fn(Matrix<'a, T>) -> Source<'a, T>,
     ) -> Vec<Right> {
-        let (all, sizes) = (self.positions.0.matrix::<T>(), self.sizes);
+        let Some(relative) = &self.relative else { return Vec::new() };
+        let (all, sizes) = (relative.positions.0.matrix::<T>(), self.sizes);
         (0..sizes.heads)
             .into_par_iter()
             .map(|head| {
@@ -112,7 +133,14 @@ impl Inputs {
     }
 
     fn mask(&self, lane: usize, query: usize) -> RowMask {
-        RowMask::new(&self.dropout, lane * self.sizes.queries + query)
+        RowMask::new(&self.dropout, self.starts[lane] + query)
+    }
+
+    fn attend<T: Element>(self, node: Node) -> Tensor<2> {
+        let shape = [self.starts[self.lanes()], self.sizes.heads * self.sizes.h];
+        node.finish(forward::<T>(&self).into_tensor(shape), move |upstream, outgoing| {
+            backward::backward::<T>(&self, upstream.matrix(), outgoing)
+        })
     }
 }
 
@@ -126,41 +154,60 @@ pub(crate) fn relative_attention<T: Element>(
     let mut node = Node::new(pass);
     let inputs = Inputs {
         sizes: Sizes {
-            lanes,
             heads,
             h: width / heads,
             queries,
             remembered: keys - queries,
             window,
+            is_causal: true,
         },
+        starts: (0..=lanes).map(|lane| lane * queries).collect(),
         qkv: node.input(qkv),
         memory: attention.memory.map(|memory| node.input(memory)),
-        positions: node.input(attention.positions),
-        biases: [attention.content_bias, attention.position_bias]
-            .map(|bias| Parameter::new(&mut node, bias)),
+        relative: Some(Relative {
+            positions: node.input(attention.positions),
+            biases: [attention.content_bias, attention.position_bias]
+                .map(|bias| Parameter::new(&mut node, bias)),
+        }),
         dropout: attention.dropout,
     };
-    let output = forward::<T>(&inputs).into_tensor([lanes * queries, width]);
-    node.finish(output, move |upstream, outgoing| {
-        backward::backward::<T>(&inputs, upstream.matrix(), outgoing)
-    })
+    inputs.attend::<T>(node)
+}
+
+pub(crate) fn packed_attention<T: Element>(
+    qkv: Tensor<2>,
+    attention: Attention,
+    pass: &Pass,
+) -> Tensor<2> {
+    let (heads, queries, mut node) = (attention.heads, attention.longest(), Node::new(pass));
+    let h = qkv.dims()[1] / 3 / heads;
+    let inputs = Inputs {
+        sizes: Sizes { heads, h, queries, remembered: 0, window: queries, is_causal: false },
+        starts: attention.starts.iter().map(|&start| start as usize).collect(),
+        qkv: node.input(qkv),
+        memory: None,
+        relative: None,
+        dropout: attention.dropout,
+    };
+    inputs.attend::<T>(node)
 }
 
 fn forward<T: Element>(inputs: &Inputs) -> Buffer<T> {
     let sizes = inputs.sizes;
     let (h, padded_h) = (sizes.h, sizes.padded_h());
     let positions = inputs.packed_positions::<T>(Source::Rows);
-    let mut output = Buffer::<T>::dirty(sizes.lanes * sizes.queries * sizes.heads * h);
-    let tiles = MatrixMut::new(&mut output, sizes.heads * h).into_tiles(sizes.queries, h);
-    tiles.into_par_iter().for_each(|mut tile| {
-        let (lane, index) = (tile.rows.start / sizes.queries, tile.columns.start / h);
+    let mut output = Buffer::<T>::dirty(inputs.starts[inputs.lanes()] * sizes.heads * h);
+    let tiles = MatrixMut::new(&mut output, sizes.heads * h).into_uneven_tiles(&inputs.starts, h);
+    tiles.into_par_iter().enumerate().for_each(|(pair, mut tile)| {
+        let (lane, index) = (pair / sizes.heads, pair % sizes.heads);
+        let sizes = inputs.sizes_of(lane);
         let head = Head::<T>::gather(inputs, lane, index);
         let values = Right::new(Source::Columns(head.values()), Word::of::<T>());
         let (mut scores, mut weights) = (Scores::new(sizes), Sparse::<T>::new(sizes));
         let mut mixed = Buffer::<f32>::dirty(BLOCK_QUERIES * padded_h);
 
         for block in sizes.blocks() {
-            scores.compute(&head, &positions[index], &block);
+            scores.compute(&head, positions.get(index), &block);
             for (row, query) in block.queries.clone().enumerate() {
                 let (visible, mask) = (sizes.visible_keys(query), inputs.mask(lane, query));
                 let first_column = index * sizes.keys() + visible.start;

@@ -8,8 +8,9 @@
 use cubecl::prelude::*;
 
 use super::forward::{query_keys, shifted};
-use super::heads::{await_stages, new_stage, stage};
+use super::heads::{Starts, await_stages, new_stage, stage};
 use super::plan::{Pitches, Sizes, Tiling};
+use super::positions::{add_positions, band_blocks, score_band};
 use super::tile::{
     SIDE, column_of, half_of, lane, multiply, row_in, row_of, store, straight, transposed, zeros,
 };
@@ -29,21 +30,15 @@ pub(super) struct Gradients<E: Float> {
     biases: Box<[f32]>,
 }
 
-/// The blocks of 16 rows, from the first padded one to the position of distance 0.
-#[cube]
-pub(super) fn position_blocks(sizes: &Sizes) -> usize {
-    (sizes.padded_queries + sizes.remembered() + SIDE - 1) / SIDE
-}
-
 /// How many blocks of the tile at `first_key` the 16 queries from `first_query` reach.
 #[cube]
-fn blocks_reached(
+pub(super) fn blocks_reached(
     sizes: &Sizes,
     first_query: usize,
     first_key: usize,
     #[comptime] tiling: Tiling,
 ) -> usize {
-    let end = max(min(sizes.remembered() + first_query + SIDE, sizes.keys), first_key);
+    let end = max(sizes.reach(first_query + SIDE), first_key);
     select(
         first_query < sizes.queries,
         min((end - first_key + SIDE - 1) / SIDE, tiling.blocks),
@@ -53,7 +48,12 @@ fn blocks_reached(
 
 /// Tile number `tile` of `stored` if it `exists`, else zeros.
 #[cube]
-fn fetch(stored: &[f32], tile: usize, exists: bool, #[comptime] depth: usize) -> Array<f32> {
+pub(super) fn fetch(
+    stored: &[f32],
+    tile: usize,
+    exists: bool,
+    #[comptime] depth: usize,
+) -> Array<f32> {
     let mut sums = zeros(depth);
     if exists {
         #[unroll]
@@ -65,7 +65,7 @@ fn fetch(stored: &[f32], tile: usize, exists: bool, #[comptime] depth: usize) ->
 }
 
 #[cube]
-fn keep(sums: &Array<f32>, stored: &mut [f32], tile: usize, #[comptime] depth: usize) {
+pub(super) fn keep(sums: &Array<f32>, stored: &mut [f32], tile: usize, #[comptime] depth: usize) {
     #[unroll]
     for index in 0..comptime!(depth / 2) {
         stored[tile * comptime!(SIDE * depth) + comptime!(index * WARP) + lane()] = sums[index];
@@ -78,6 +78,7 @@ pub(super) fn attend_backward<E: Float>(
     upstream: &[E],
     output: &[E],
     log_sums: &[f32],
+    starts: &Starts,
     mask: &Mask,
     gradients: &mut Gradients<E>,
     sizes: Sizes,
@@ -92,7 +93,8 @@ pub(super) fn attend_backward<E: Float>(
         comptime!((tiling.head_pitch(), tiling.score_pitch(), tiling.band_pitch()));
     let (scale, scoring) = comptime!(((tiling.head as f32).sqrt().recip(), tiling.scoring(SIDE)));
     let pair = CUBE_POS;
-    if pair >= sizes.lanes * sizes.heads {
+    let sizes = sizes.of_lane(starts, min(pair / sizes.heads, sizes.lanes - 1));
+    if pair >= sizes.lanes * sizes.heads || top >= sizes.queries {
         terminate!();
     }
     let (sequence, head, warp) = (pair / sizes.heads, pair % sizes.heads, UNIT_POS as usize / WARP);
@@ -100,15 +102,20 @@ pub(super) fn attend_backward<E: Float>(
 
     let mut exchange = Exchange::new(comptime!(tiling.units()), tiling.is_cuda);
     let mut content_stage = new_stage::<E>(rows, tiling);
-    let mut position_stage = new_stage::<E>(rows, tiling);
+    let (position_rows, distance_rows) =
+        comptime!((tiling.if_relative(rows), tiling.if_relative(rows + span)));
+    let mut position_stage = new_stage::<E>(position_rows, tiling);
     let mut key_stage = new_stage::<E>(span, tiling);
     let mut value_stage = new_stage::<E>(span, tiling);
-    let mut distance_stage = new_stage::<E>(comptime!(rows + span), tiling);
+    let mut distance_stage = new_stage::<E>(distance_rows, tiling);
     let mut incoming = Shared::<[E]>::new_aligned_slice(comptime!(rows * head_pitch), 16usize);
     let mut weights = Shared::<[E]>::new_aligned_slice(comptime!(rows * score_pitch), 16usize);
     // The gradients of the scores, by key and by distance. The second replace the scores by distance.
     let mut slopes = Shared::<[E]>::new_aligned_slice(comptime!(rows * score_pitch), 16usize);
-    let mut band = Shared::<[E]>::new_aligned_slice(comptime!(rows * band_pitch), 16usize);
+    let mut band = Shared::<[E]>::new_aligned_slice(
+        comptime!(tiling.if_relative(rows * band_pitch).max(1)),
+        16usize,
+    );
 
     let first_query = top + own;
     let content_queries = stage(
@@ -122,7 +129,7 @@ pub(super) fn attend_backward<E: Float>(
         heads,
         sizes.position_queries_of(pair) + top,
         position_stage.as_mut_slice(),
-        rows,
+        position_rows,
         tiling,
     );
 
@@ -133,7 +140,7 @@ pub(super) fn attend_backward<E: Float>(
     for index in 0..comptime!(depth / 2) {
         let (query, column) = (first_query + row_of(index), column_of(index));
         let is_inside = query < sizes.queries && column < tiling.head;
-        let at = (sequence * sizes.queries + query) * pitches.single + head * tiling.head + column;
+        let at = (sizes.first_row + query) * pitches.single + head * tiling.head + column;
         let at = select(is_inside, at, 0usize);
         given[index] = select(is_inside, f32::cast_from(upstream[at]), 0.0f32);
         means[comptime!(half_of(index))] += given[index] * f32::cast_from(output[at]);
@@ -151,14 +158,14 @@ pub(super) fn attend_backward<E: Float>(
     for half in 0..2usize {
         means[half] = exchange.sum(means[half], 0u32, 2u32);
         let query = first_query + row_in(half);
-        let log_sum = log_sums[pair * sizes.queries + min(query, sizes.queries - 1)];
+        let log_sum = log_sums[pair * sizes.padded_queries + min(query, sizes.queries - 1)];
         logs[half] = select(query < sizes.queries, log_sum, comptime!(-LOWEST));
     }
-    let dropout_keys = query_keys(mask, &sizes, pair, first_query);
+    let dropout_keys = query_keys(mask, &sizes, first_query);
     let mut through_content = zeros(depth);
     let mut through_position = zeros(depth);
 
-    for first_key in range_stepped(0usize, min(remembered + top + rows, sizes.keys), span) {
+    for first_key in range_stepped(0usize, sizes.reach(top + rows), span) {
         let keys =
             stage(heads, sizes.keys_of(pair) + first_key, key_stage.as_mut_slice(), span, tiling);
         let values = stage(
@@ -173,38 +180,15 @@ pub(super) fn attend_backward<E: Float>(
             heads,
             sizes.positions_of(head) + farthest,
             distance_stage.as_mut_slice(),
-            comptime!(rows + span),
+            distance_rows,
             tiling,
         );
         await_stages(tiling);
 
         let blocks = blocks_reached(&sizes, first_query, first_key, tiling);
-        let distance_blocks = select(blocks > 0, blocks + 1, 0usize);
         let own_distances = (rows - SIDE - own) * head_pitch;
-        for block in 0..distance_blocks {
-            let mut scores = zeros(SIDE);
-            multiply(
-                &mut scores,
-                position_queries,
-                own * head_pitch,
-                distances,
-                own_distances + block * comptime!(SIDE * head_pitch),
-                scoring,
-            );
-            // The corners that belong to no key get no gradient, so they are cleared now.
-            #[unroll]
-            for index in 0..8usize {
-                let key = block * SIDE + column_of(index) + row_of(index) - comptime!(SIDE - 1);
-                scores[index] = select(key < blocks * SIDE, scores[index], 0.0f32);
-            }
-            store(
-                &scores,
-                band.as_mut_slice(),
-                own * band_pitch + block * SIDE,
-                band_pitch,
-                SIDE,
-                tiling.on_tensor_cores,
-            );
+        if comptime!(tiling.is_relative) {
+            score_band(position_queries, distances, band.as_mut_slice(), own, blocks, tiling);
         }
         sync_plane();
         for block in 0..blocks {
@@ -215,7 +199,7 @@ pub(super) fn attend_backward<E: Float>(
             multiply(&mut pulls, incoming.as_slice(), own * head_pitch, values, block_at, scoring);
             let own_band = own * band_pitch + block * SIDE;
             #[unroll]
-            for index in 0..8usize {
+            for index in 0..comptime!(tiling.if_relative(8)) {
                 scores[index] += f32::cast_from(band[own_band + shifted(index, tiling)]);
             }
             #[unroll]
@@ -227,7 +211,9 @@ pub(super) fn attend_backward<E: Float>(
                 let kept = dropped(mask, weight, dropout_keys[half], head * sizes.keys + key);
                 scores[index] = kept;
                 pulls[index] = (kept * pulls[index] - weight * means[half]) * scale;
-                band[own_band + shifted(index, tiling)] = E::cast_from(pulls[index]);
+                if comptime!(tiling.is_relative) {
+                    band[own_band + shifted(index, tiling)] = E::cast_from(pulls[index]);
+                }
             }
             let at = own * score_pitch + block * SIDE;
             store(&scores, weights.as_mut_slice(), at, score_pitch, SIDE, tiling.on_tensor_cores);
@@ -244,15 +230,17 @@ pub(super) fn attend_backward<E: Float>(
                 comptime!(tiling.mixing(straight(score_pitch), SIDE)),
             );
         }
-        for block in 0..distance_blocks {
-            multiply(
-                &mut through_position,
-                band.as_slice(),
-                own * band_pitch + block * SIDE,
-                distances,
-                own_distances + block * comptime!(SIDE * head_pitch),
-                comptime!(tiling.mixing(straight(band_pitch), SIDE)),
-            );
+        if comptime!(tiling.is_relative) {
+            for block in 0..band_blocks(blocks) {
+                multiply(
+                    &mut through_position,
+                    band.as_slice(),
+                    own * band_pitch + block * SIDE,
+                    distances,
+                    own_distances + block * comptime!(SIDE * head_pitch),
+                    comptime!(tiling.mixing(straight(band_pitch), SIDE)),
+                );
+            }
         }
         sync_cube();
 
@@ -260,7 +248,7 @@ pub(super) fn attend_backward<E: Float>(
         let (block, part) = (warp / 2, warp % 2);
         let tile = ((2 * pair + part) * sizes.padded_keys + first_key) / SIDE + block;
         let mut sums =
-            fetch(&gradients.carried, tile, top > 0 && first_key < remembered + top, depth);
+            fetch(&gradients.carried, tile, top > 0 && first_key < sizes.reach(top), depth);
         let across = comptime!(tiling.mixing(transposed(score_pitch), SIDE));
         for other in range_stepped(0usize, rows, SIDE) {
             if block < blocks_reached(&sizes, top + other, first_key, tiling) {
@@ -297,72 +285,54 @@ pub(super) fn attend_backward<E: Float>(
                     let at = (sequence * remembered + key) * pitches.memory + start;
                     write_row(&sums, &mut gradients.memory, at, half, tiling);
                 } else if key < sizes.keys {
-                    let at =
-                        (sequence * sizes.queries + key - remembered) * pitches.qkv + width + start;
+                    let at = (sizes.first_row + key - remembered) * pitches.qkv + width + start;
                     write_row(&sums, &mut gradients.qkv, at, half, tiling);
                 }
             }
         }
 
-        // Block `n` of all positions belongs to warp `n % warps`.
-        let (first_block, all_blocks) = (farthest / SIDE, position_blocks(&sizes));
-        let end = min(comptime!(warps + tiling.blocks), max(all_blocks, first_block) - first_block);
-        for block in range_stepped((warp + warps - first_block % warps) % warps, end, warps) {
-            let is_new = select(block < warps, first_key == 0, top == 0);
-            let tile = pair * all_blocks + first_block + block;
-            let earlier = fetch(&gradients.positions, tile, !is_new, depth);
-            let mut sums = zeros(depth);
-            for other in max(block + 1, warps) - block - 1
-                ..min(warps, comptime!(warps + tiling.blocks) - block)
-            {
-                let within = block + other + 1 - warps;
-                let reached = blocks_reached(&sizes, top + other * SIDE, first_key, tiling);
-                if reached > 0 && within <= reached {
-                    multiply(
-                        &mut sums,
-                        band.as_slice(),
-                        (other * band_pitch + within) * SIDE,
-                        position_queries,
-                        other * comptime!(SIDE * head_pitch),
-                        comptime!(tiling.mixing(transposed(band_pitch), SIDE)),
-                    );
-                }
-            }
-            #[unroll]
-            for index in 0..comptime!(depth / 2) {
-                sums[index] += earlier[index];
-            }
-            keep(&sums, &mut gradients.positions, tile, depth);
+        if comptime!(tiling.is_relative) {
+            add_positions(
+                band.as_slice(),
+                position_queries,
+                &mut gradients.positions,
+                &sizes,
+                top,
+                first_key,
+                tiling,
+            );
         }
         sync_cube();
     }
 
-    let warps_of_lane = (sizes.queries + rows - 1) / rows * warps;
-    let term = sequence * warps_of_lane + first_query / SIDE;
-    add_rows(
-        &through_content,
-        &mut exchange,
-        &mut gradients.biases,
-        term * pitches.single + head * tiling.head,
-        tiling,
-    );
-    let term = term + sizes.lanes * warps_of_lane;
-    add_rows(
-        &through_position,
-        &mut exchange,
-        &mut gradients.biases,
-        term * pitches.single + head * tiling.head,
-        tiling,
-    );
-    #[unroll]
-    for index in 0..comptime!(depth / 2) {
-        through_content[index] += through_position[index];
+    if comptime!(tiling.is_relative) {
+        let warps_of_lane = (sizes.queries + rows - 1) / rows * warps;
+        let term = sequence * warps_of_lane + first_query / SIDE;
+        add_rows(
+            &through_content,
+            &mut exchange,
+            &mut gradients.biases,
+            term * pitches.single + head * tiling.head,
+            tiling,
+        );
+        let term = term + sizes.lanes * warps_of_lane;
+        add_rows(
+            &through_position,
+            &mut exchange,
+            &mut gradients.biases,
+            term * pitches.single + head * tiling.head,
+            tiling,
+        );
+        #[unroll]
+        for index in 0..comptime!(depth / 2) {
+            through_content[index] += through_position[index];
+        }
     }
     #[unroll]
     for half in 0..2usize {
         let query = first_query + row_in(half);
         if query < sizes.queries {
-            let at = (sequence * sizes.queries + query) * pitches.qkv + head * tiling.head;
+            let at = (sizes.first_row + query) * pitches.qkv + head * tiling.head;
             write_row(&through_content, &mut gradients.qkv, at, half, tiling);
         }
     }
@@ -403,37 +373,5 @@ fn add_rows(
     }
     if row_in(0usize) == 0 {
         write_row(&total, to, at, 0usize, tiling);
-    }
-}
-
-/// Sums the lanes' tiles of positions into `[keys, width]`. A unit takes one value of one tile.
-#[cube(launch_unchecked)]
-pub(super) fn sum_positions<E: Float>(
-    tiles: &[f32],
-    gradient: &mut [E],
-    sizes: Sizes,
-    pitch: usize,
-    #[comptime] tiling: Tiling,
-    #[define(E)] _element: ElemType,
-) {
-    let blocks = position_blocks(&sizes);
-    let (tile, index) = (
-        ABSOLUTE_POS / comptime!(SIDE * tiling.depth),
-        ABSOLUTE_POS / WARP % comptime!(tiling.depth / 2),
-    );
-    let row = tile % blocks * SIDE + row_in(0usize) + index / 2 % 2 * 8;
-    let column = column_of(0usize) + index / 4 * 8 + index % 2;
-    let (head, position) = (tile / blocks, row - (sizes.padded_queries - sizes.queries));
-    if head < sizes.heads && position < sizes.keys && column < tiling.head {
-        let stride = sizes.heads * blocks * comptime!(SIDE * tiling.depth);
-        let mut sum = 0.0f32;
-        for first in range_stepped(0usize, sizes.lanes, 10usize) {
-            #[unroll]
-            for step in 0..10usize {
-                let term = tiles[min(first + step, sizes.lanes - 1) * stride + ABSOLUTE_POS];
-                sum += select(first + step < sizes.lanes, term, 0.0f32);
-            }
-        }
-        gradient[position * pitch + head * tiling.head + column] = E::cast_from(sum);
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! For each *pair* of a lane and a head it has the queries plus the content bias, the queries plus
 //! the position bias, the keys and the values. Then come each head's positions, moved down by the
-//! padding of the queries, so that a tile's distances begin at a multiple of 16.
+//! padding of the queries, so that a tile's distances begin at a multiple of 16. Packed attention
+//! has its queries once, and no positions.
 
 use cubecl::prelude::barrier::copy_async;
 use cubecl::prelude::*;
@@ -11,14 +12,44 @@ use super::plan::{Pitches, Sizes, SizesExpand, Tiling};
 use crate::gpu::gather::load;
 use crate::gpu::parameter::Values;
 
+/// The first row of each sequence of packed attention, then the number of rows.
+pub(super) type Starts = ComptimeOption<Box<[u32]>>;
+
 #[cube]
 impl Sizes {
+    pub(super) fn of_lane(&self, starts: &Starts, lane: usize) -> Sizes {
+        let mut first_row = lane * self.queries;
+        let mut queries = self.queries;
+        #[comptime]
+        if let ComptimeOption::Some(starts) = starts {
+            first_row = starts[lane] as usize;
+            queries = starts[lane + 1] as usize - first_row;
+        }
+        Sizes {
+            lanes: self.lanes,
+            heads: self.heads,
+            queries,
+            keys: self.remembered() + queries,
+            window: self.window,
+            ahead: self.ahead,
+            first_row,
+            query_rows: self.query_rows,
+            padded_queries: self.padded_queries,
+            padded_keys: self.padded_keys,
+        }
+    }
+
+    /// The end of the keys that the queries before `end` see.
+    pub(super) fn reach(&self, end: usize) -> usize {
+        min(self.remembered() + end + self.ahead, self.keys)
+    }
+
     pub(super) fn remembered(&self) -> usize {
         self.keys - self.queries
     }
 
     pub(super) fn content_queries_of(&self, pair: usize) -> usize {
-        pair * 2 * (self.padded_queries + self.padded_keys)
+        pair * (self.query_rows + 2 * self.padded_keys)
     }
 
     pub(super) fn position_queries_of(&self, pair: usize) -> usize {
@@ -26,7 +57,7 @@ impl Sizes {
     }
 
     pub(super) fn keys_of(&self, pair: usize) -> usize {
-        self.position_queries_of(pair) + self.padded_queries
+        self.content_queries_of(pair) + self.query_rows
     }
 
     pub(super) fn values_of(&self, pair: usize) -> usize {
@@ -40,8 +71,15 @@ impl Sizes {
 
     /// Whether `query` sees `key`. A later key wraps around to a huge distance.
     pub(super) fn sees(&self, query: usize, key: usize) -> bool {
-        self.remembered() + query - key < self.window
+        self.reach(query + 1) - 1 - key < self.window
     }
+}
+
+#[derive(CubeLaunch, CubeType)]
+pub(super) struct Relative<E: Float> {
+    positions: Box<[E]>,
+    content_bias: Values,
+    position_bias: Values,
 }
 
 /// Units go along the rows of the inputs: each lane's queries and keys, then the positions.
@@ -49,9 +87,8 @@ impl Sizes {
 pub(super) fn split_heads<E: Float, N: Size>(
     qkv: &[E],
     memory: &[E],
-    positions: &[E],
-    content_bias: &Values,
-    position_bias: &Values,
+    relative: &ComptimeOption<Relative<E>>,
+    starts: &Starts,
     heads: &mut [Vector<E, N>],
     sizes: Sizes,
     pitches: Pitches,
@@ -67,27 +104,38 @@ pub(super) fn split_heads<E: Float, N: Size>(
     let (start, first, len) = (head * head_size, vector * N::value(), head_size.runtime());
     let mut one = Vector::<E, N>::zeroed();
     let mut other = Vector::<E, N>::zeroed();
+    let sizes = sizes.of_lane(starts, min(lane, sizes.lanes - 1));
     if lane == sizes.lanes {
-        // Rows before the first wrap around, and are zero like those after the last.
-        let position = row - (sizes.padded_queries - sizes.queries);
-        if position < sizes.keys {
-            one = load::<E, E, N>(positions, position * pitches.single + start, first, len);
+        #[comptime]
+        if let ComptimeOption::Some(relative) = relative {
+            // Rows before the first wrap around, and are zero like those after the last.
+            let position = row - (sizes.padded_queries - sizes.queries);
+            if position < sizes.keys {
+                one = load::<E, E, N>(
+                    &relative.positions,
+                    position * pitches.single + start,
+                    first,
+                    len,
+                );
+            }
+            heads[(sizes.positions_of(head) + row) * vectors + vector] = one;
         }
-        heads[(sizes.positions_of(head) + row) * vectors + vector] = one;
     } else if lane < sizes.lanes && row < sizes.padded_queries {
         if row < sizes.queries {
-            let query = load::<E, f32, N>(
-                qkv,
-                (lane * sizes.queries + row) * pitches.qkv + start,
-                first,
-                len,
+            one = load::<E, E, N>(qkv, (sizes.first_row + row) * pitches.qkv + start, first, len);
+        }
+        #[comptime]
+        if let ComptimeOption::Some(relative) = relative {
+            let query = Vector::<f32, N>::cast_from(one);
+            one = Vector::cast_from(
+                query + relative.content_bias.vector::<N>(start + first, start + len),
             );
-            one = Vector::cast_from(query + content_bias.vector::<N>(start + first, start + len));
-            other =
-                Vector::cast_from(query + position_bias.vector::<N>(start + first, start + len));
+            other = Vector::cast_from(
+                query + relative.position_bias.vector::<N>(start + first, start + len),
+            );
+            heads[(sizes.position_queries_of(pair) + row) * vectors + vector] = other;
         }
         heads[(sizes.content_queries_of(pair) + row) * vectors + vector] = one;
-        heads[(sizes.position_queries_of(pair) + row) * vectors + vector] = other;
     } else if lane < sizes.lanes {
         let (key, remembered) = (row - sizes.padded_queries, sizes.remembered());
         if key < remembered {
@@ -95,7 +143,7 @@ pub(super) fn split_heads<E: Float, N: Size>(
             one = load::<E, E, N>(memory, at, first, len);
             other = load::<E, E, N>(memory, at + width, first, len);
         } else if key < sizes.keys {
-            let at = (lane * sizes.queries + key - remembered) * pitches.qkv + width + start;
+            let at = (sizes.first_row + key - remembered) * pitches.qkv + width + start;
             one = load::<E, E, N>(qkv, at, first, len);
             other = load::<E, E, N>(qkv, at + width, first, len);
         }

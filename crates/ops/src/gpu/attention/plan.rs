@@ -5,10 +5,10 @@ use cubecl::features::MmaConfig;
 use cubecl::prelude::*;
 
 use super::tile::{Layout, Product, SIDE, straight, transposed};
-use crate::RelativeAttention;
 use crate::gpu::device::{Gpu, UNITS, element};
 use crate::gpu::node::values_of;
 use crate::gpu::warp::WARP;
+use crate::{Attention, RelativeAttention};
 
 /// Rows of shared memory are this much longer than their values, so that eight of them lie in
 /// different banks.
@@ -25,6 +25,8 @@ pub(super) struct Tiling {
     pub(super) warps: usize,
     /// The keys of a tile, in blocks of 16.
     pub(super) blocks: usize,
+    /// Whether there are positions and biases.
+    pub(super) is_relative: bool,
     pub(super) on_tensor_cores: bool,
     pub(super) is_cuda: bool,
 }
@@ -44,7 +46,12 @@ impl Tiling {
 
     /// The shared memory for `rows` rows of a head. Only tensor cores need them there.
     pub(super) fn stage_len(self, rows: usize) -> usize {
-        if self.on_tensor_cores { rows * self.head_pitch() } else { 1 }
+        if self.on_tensor_cores { (rows * self.head_pitch()).max(1) } else { 1 }
+    }
+
+    /// `count` for what only relative attention needs.
+    pub(super) fn if_relative(self, count: usize) -> usize {
+        if self.is_relative { count } else { 0 }
     }
 
     pub(super) fn head_pitch(self) -> usize {
@@ -74,21 +81,32 @@ impl Tiling {
     }
 
     fn shared_bytes(self, dtype: DType, is_backward: bool) -> usize {
-        let staged = self.stage_len(3 * self.queries() + 3 * self.keys());
+        let staged = self.stage_len(
+            self.queries() + 2 * self.keys() + self.if_relative(2 * self.queries() + self.keys()),
+        );
         let backward = if is_backward { self.head_pitch() + 2 * self.score_pitch() } else { 0 };
-        let values = staged + self.queries() * (self.band_pitch() + backward);
+        let band =
+            if is_backward { self.if_relative(self.band_pitch()) } else { self.band_pitch() };
+        let values = staged + self.queries() * (band + backward);
         values * dtype.size() + 4 * self.units() + 256
     }
 }
 
-/// The sizes of one use of attention, for kernels.
-#[derive(CubeLaunch, CubeType, Clone, Copy)]
+/// The sizes of one use of attention, for kernels. A lane is a sequence of packed attention, and
+/// `queries` and `keys` are those of the longest until `of_lane` replaces them.
+#[derive(CubeLaunch, CubeType, Clone, Copy, Default)]
 pub(super) struct Sizes {
     pub(super) lanes: usize,
     pub(super) heads: usize,
     pub(super) queries: usize,
     pub(super) keys: usize,
     pub(super) window: usize,
+    /// How many later keys a query sees.
+    pub(super) ahead: usize,
+    /// The row of the lane's first query.
+    pub(super) first_row: usize,
+    /// The rows of a head's queries, with each bias that they get.
+    pub(super) query_rows: usize,
     /// Whole tiles of both passes.
     pub(super) padded_queries: usize,
     pub(super) padded_keys: usize,
@@ -110,10 +128,37 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    pub(crate) fn relative(qkv: &Tensor<3>, attention: &RelativeAttention) -> Option<Self> {
+        let ([lanes, queries, _], [keys, _]) = (qkv.dims(), attention.positions.dims());
+        let window = attention.window.unwrap_or(keys).min(keys);
+        Self::new(
+            qkv,
+            Sizes { lanes, heads: attention.heads, queries, keys, window, ..Sizes::default() },
+        )
+    }
+
+    pub(crate) fn packed(qkv: &Tensor<2>, attention: &Attention) -> Option<Self> {
+        let (lanes, heads, len) =
+            (attention.starts.len() - 1, attention.heads, attention.longest());
+        Self::new(
+            qkv,
+            Sizes {
+                lanes,
+                heads,
+                queries: len,
+                keys: len,
+                window: len,
+                ahead: len,
+                ..Sizes::default()
+            },
+        )
+    }
+
     /// `None` if a head is too wide for the device.
-    pub(crate) fn new(qkv: &Tensor<3>, attention: &RelativeAttention) -> Option<Self> {
-        let ([lanes, queries, _], [keys, width]) = (qkv.dims(), attention.positions.dims());
-        let (gpu, dtype, heads) = (Gpu::of(&values_of(qkv.clone())), qkv.dtype(), attention.heads);
+    fn new<const D: usize>(qkv: &Tensor<D>, sizes: Sizes) -> Option<Self> {
+        let Sizes { heads, queries, keys, .. } = sizes;
+        let (gpu, dtype) = (Gpu::of(&values_of(qkv.clone())), qkv.dtype());
+        let (width, is_relative) = (qkv.dims()[D - 1] / 3, sizes.ahead == 0);
         let (operand, cd_type) = (element(dtype), element(DType::F32));
         let mma = MmaConfig { a_type: operand, b_type: operand, cd_type, m: 16, n: 8, k: 16 };
         let is_cuda = gpu.is_cuda();
@@ -122,9 +167,20 @@ impl Plan {
         let depth = Some(head.next_multiple_of(SIDE)).filter(|&depth| depth <= WIDEST_HEAD)?;
 
         // As few turns as `most` warps allow, and then as few warps.
-        let warps = |most: usize| queries.div_ceil(SIDE * queries.div_ceil(SIDE * most));
-        let tiling =
-            |warps, blocks| Tiling { head, depth, warps, blocks, on_tensor_cores, is_cuda };
+        let warps = |most: usize| match is_relative {
+            true => queries.div_ceil(SIDE * queries.div_ceil(SIDE * most)),
+            // Lengths change with every batch, and each tiling would have to be compiled.
+            false => most.min(4),
+        };
+        let tiling = |warps, blocks| Tiling {
+            head,
+            depth,
+            warps,
+            blocks,
+            is_relative,
+            on_tensor_cores,
+            is_cuda,
+        };
         // Several small cubes on a multiprocessor hide each other's loads.
         let forward = [(5, 4), (4, 2), (2, 1), (1, 1)]
             .map(|(most, blocks)| tiling(warps(most), blocks))
@@ -141,20 +197,26 @@ impl Plan {
         let padded = |len: usize, step: fn(Tiling) -> usize| {
             len.next_multiple_of(step(forward)).max(len.next_multiple_of(step(backward)))
         };
-        let sizes = Sizes {
-            lanes,
-            heads,
-            queries,
-            keys,
-            window: attention.window.unwrap_or(keys).min(keys),
-            padded_queries: padded(queries, Tiling::queries),
-            padded_keys: padded(keys, Tiling::keys),
-        };
+        let (padded_queries, padded_keys) =
+            (padded(queries, Tiling::queries), padded(keys, Tiling::keys));
+        let query_rows = padded_queries + forward.if_relative(padded_queries);
+        let sizes = Sizes { query_rows, padded_queries, padded_keys, ..sizes };
         Some(Self { forward, backward, sizes })
     }
 
     pub(super) fn sizes(&self) -> SizesLaunch {
-        let Sizes { lanes, heads, queries, keys, window, padded_queries, padded_keys } = self.sizes;
-        SizesLaunch::new(lanes, heads, queries, keys, window, padded_queries, padded_keys)
+        let s = self.sizes;
+        SizesLaunch::new(
+            s.lanes,
+            s.heads,
+            s.queries,
+            s.keys,
+            s.window,
+            s.ahead,
+            s.first_row,
+            s.query_rows,
+            s.padded_queries,
+            s.padded_keys,
+        )
     }
 }

@@ -48,7 +48,7 @@ impl RelativeAttention<'_> {
         let qkv = pass.cast(qkv);
         #[cfg(feature = "gpu")]
         if pass.uses_gpu_kernels(&qkv.device())
-            && let Some(plan) = crate::gpu::attention::Plan::new(&qkv, &attention)
+            && let Some(plan) = crate::gpu::attention::Plan::relative(&qkv, &attention)
         {
             return crate::gpu::attention::relative_attention(qkv, attention, plan, pass);
         }

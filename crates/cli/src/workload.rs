@@ -1,0 +1,105 @@
+//! What the commands ask of each kind of model and its data.
+
+use std::io::IsTerminal;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use burn::module::Module;
+use indicatif::{ProgressBar, ProgressStyle};
+use kiln_hub::{Result, note};
+use kiln_train::{Backend, Batches, Outcome, Placement, Run, Task, Team, Totals};
+
+use crate::report::Report;
+use crate::settings::{Architecture, Layer, Settings};
+
+pub trait Workload: Task + Sized {
+    type Arch: Architecture;
+
+    /// Reads and checks the data, and completes `settings` with what follows from it. `changes` are
+    /// the command line's, and `resumed` is the folder of a run that continues.
+    fn prepare(
+        settings: &mut Settings<Self::Arch>,
+        changes: &Layer,
+        placement: &Placement,
+        resumed: Option<&Path>,
+    ) -> Result<Self>;
+
+    /// The model to train, in main memory. If a checkpoint will replace its weights, they `are_moot`:
+    /// the model that the run started from may be gone.
+    fn model(&self, settings: &Settings<Self::Arch>, are_moot: bool) -> Result<Self::Model>;
+
+    /// The model's name, and what its batches are made of.
+    fn names(&self, settings: &Settings<Self::Arch>) -> [&'static str; 2];
+
+    /// Writes what a resumed run needs beside its settings and checkpoints.
+    fn store(&self, folder: &Path) -> Result<()>;
+
+    /// Adds the last scores of a finished run to its report.
+    fn conclude(
+        &self,
+        settings: &Settings<Self::Arch>,
+        placement: &Placement,
+        run: &Run,
+        outcome: &Outcome,
+        report: &mut Report,
+    ) -> Result<()>;
+
+    /// `kiln eval`, of the model that `settings` name.
+    fn evaluate(settings: Settings<Self::Arch>, changes: &Layer, model: &str) -> Result<Report>;
+}
+
+/// Calls `function::<W>(arguments)` with the workload of `family`.
+macro_rules! for_family {
+    ($family:expr, $function:ident($($argument:expr),*)) => {
+        match $family {
+            $crate::settings::Family::Words => $function::<$crate::language_model::LanguageModelling>($($argument),*),
+            $crate::settings::Family::Encoder => $function::<$crate::encoder::Encoding>($($argument),*),
+        }
+    };
+}
+pub(crate) use for_family;
+
+/// Puts `model` on the devices. `names` are those of its parameters.
+pub fn team<M: Module>(names: Vec<String>, model: M, placement: &Placement) -> Result<Team<M>> {
+    for (name, (_, values)) in names.iter().zip(kiln_ops::flat_values(&model)) {
+        placement.check_parameter(name, values.dims()[0])?;
+    }
+    crate::commands::check_once(placement)?;
+    Team::new(model, placement.clone())
+}
+
+pub fn announce(placement: &Placement) {
+    let devices: Vec<_> = placement
+        .devices()
+        .iter()
+        .map(|device| format!("{} ({})", device.name, device.description()))
+        .collect();
+    note!("devices: {}; {}", devices.join(", "), placement.precision().dtype().name());
+    if placement.devices().iter().any(|device| device.backend != Backend::Cpu) {
+        note!("devices: the first batches compile GPU kernels");
+    }
+}
+
+/// Scores `batches`, which are called `name` on the progress bar.
+pub fn with_progress<M: Module>(
+    team: &mut Team<M>,
+    batches: &dyn Batches<M>,
+    name: &str,
+) -> Totals {
+    let style = ProgressStyle::with_template("scoring {msg} {wide_bar} {pos}/{len} {eta}")
+        .expect("a valid template");
+    let bar =
+        ProgressBar::new(batches.count() as u64).with_style(style).with_message(name.to_owned());
+    let (is_plain, mut last_line) = (!std::io::stderr().is_terminal(), Instant::now());
+    let totals = team.evaluate(batches, |done| {
+        bar.inc(1);
+        if is_plain && last_line.elapsed() >= Duration::from_secs(5) {
+            note!("scoring {name}: batch {done}/{}", batches.count());
+            last_line = Instant::now();
+        }
+        ControlFlow::Continue(())
+    });
+    bar.finish_and_clear();
+    totals.expect("nothing breaks this evaluation off")
+}
