@@ -7,7 +7,8 @@ use crate::support::{Sandbox, assert_close, number};
 const TEXT: &str = "corpus/wiki.test.tokens";
 
 fn transformers(sandbox: &Sandbox, arguments: &[&str]) -> Vec<u8> {
-    sandbox.python("transformer_xl.py", arguments)
+    let python = std::env::var("PYTHON_XL").unwrap_or("python3".into());
+    sandbox.python(&python, "transformer_xl.py", arguments)
 }
 
 /// Scores the test text in both programs, and returns what transformers said.
@@ -25,7 +26,7 @@ fn assert_same_loss(sandbox: &Sandbox, model: &str, words: &str) -> Value {
 }
 
 #[test]
-#[ignore = "needs Python with tests/peer/requirements.txt"]
+#[ignore = "needs Python with tests/peer/requirements-xl.txt, as PYTHON_XL"]
 fn transformers_loads_what_kiln_trained() {
     let sandbox = Sandbox::new();
     let architectures = [
@@ -45,7 +46,7 @@ fn transformers_loads_what_kiln_trained() {
 }
 
 #[test]
-#[ignore = "needs Python with tests/peer/requirements.txt"]
+#[ignore = "needs Python with tests/peer/requirements-xl.txt, as PYTHON_XL"]
 fn kiln_loads_pytorch_files_with_a_pickled_vocabulary() {
     let sandbox = Sandbox::new();
     // The last has the public model's words and clusters, so its pickle is as large.

@@ -133,7 +133,7 @@ impl Sandbox {
                 .env_remove("HF_HUB_OFFLINE"),
             Hub::Off => command.env("HF_HUB_OFFLINE", "1"),
         };
-        command.env("HF_HOME", self.path("hf")).env("XDG_CACHE_HOME", self.path("user-cache"));
+        command.env("HF_HOME", self.path("hf"));
         for inherited in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN"] {
             command.env_remove(inherited);
         }
@@ -141,9 +141,9 @@ impl Sandbox {
     }
 
     /// The output of a script in `tests/peer` that succeeds.
-    pub fn python(&self, script: &str, arguments: &[&str]) -> Vec<u8> {
+    pub fn python(&self, python: &str, script: &str, arguments: &[&str]) -> Vec<u8> {
         let script = repository().join("tests/peer").join(script);
-        let output = self.program("python3").arg(script).args(arguments).output().unwrap();
+        let output = self.program(python).arg(script).args(arguments).output().unwrap();
         assert!(output.status.success(), "{}", stderr(&output));
         output.stdout
     }

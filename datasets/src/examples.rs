@@ -1,6 +1,6 @@
 //! Texts and their labels, from the columns of a table.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use kiln_hub::{Error, Result, refuse};
 
@@ -87,7 +87,7 @@ impl Columns {
         if let Some(name) = &self.text_pair {
             texts = vec![texts[0], given(name, "text_pair")?];
         }
-        let labels = match &self.label[..] {
+        let labels: Vec<_> = match &self.label[..] {
             [] => LABELS
                 .iter()
                 .filter_map(|name| like(name))
@@ -96,6 +96,12 @@ impl Columns {
                 .collect(),
             names => names.iter().map(|name| given(name, "label")).collect::<Result<_>>()?,
         };
+        if let Some(&column) = labels.iter().find(|column| texts.contains(column)) {
+            refuse!(
+                "{:?} is both the text and the label. Choose another column with label=NAME.",
+                header[column]
+            );
+        }
         let is_repeated =
             |&&column: &&usize| header.iter().filter(|name| **name == header[column]).count() > 1;
         if let Some(&column) = texts.iter().chain(&labels).find(is_repeated) {
@@ -176,8 +182,13 @@ impl Examples {
     }
 
     /// The file.
-    pub fn path(&self) -> &PathBuf {
+    pub fn path(&self) -> &Path {
         &self.table.path
+    }
+
+    /// The line on which `row` starts; in parquet and in a JSON array, its number from 1.
+    pub fn line(&self, row: usize) -> u64 {
+        self.table.rows[row].line
     }
 
     /// The file and line of `row`, for a message.

@@ -8,6 +8,8 @@ use crate::Examples;
 use crate::table::Cell;
 
 const MOST_LABELS: usize = 10_000;
+/// How programs write that a number is missing.
+const MISSING: [&str; 5] = ["na", "n/a", "#n/a", "nan", "null"];
 const SEPARATORS: [char; 3] = ['|', ';', ','];
 
 /// How many labels a row has.
@@ -43,20 +45,38 @@ fn number(text: &str) -> Option<f64> {
     text.trim().parse().ok().filter(|number: &f64| number.is_finite())
 }
 
-/// The labels in a cell that may have several: `a|b`, `a; b`, `a,b` or `['a', 'b']`.
+/// What is between the brackets, if `text` is a list as Python or NumPy prints it.
+fn listed(text: &str) -> Option<&str> {
+    let text = text.trim();
+    let tuple = text.strip_prefix('(').and_then(|rest| rest.strip_suffix(')'));
+    let tuple =
+        tuple.filter(|items| items.is_empty() || items.starts_with('\'') || items.contains(','));
+    tuple.or_else(|| text.strip_prefix('[')?.strip_suffix(']'))
+}
+
+/// The labels in a cell that may have several: `a|b`, `a; b`, `a,b`, `['a', 'b']` or `[0 1]`.
 fn items(cell: &Cell) -> Vec<&str> {
-    match cell {
-        Cell::List(items) => items.iter().map(|item| item.trim()).collect(),
-        Cell::Text(text) => {
-            let text = text.trim().trim_start_matches('[').trim_end_matches(']');
-            let separator =
-                SEPARATORS.into_iter().find(|&separator| text.contains(separator)).unwrap_or(',');
-            text.split(separator)
-                .map(|item| item.trim().trim_matches(['\'', '"']))
-                .filter(|item| !item.is_empty())
-                .collect()
-        }
-    }
+    let text = match cell {
+        Cell::List(items) => return items.iter().map(|item| item.trim()).collect(),
+        Cell::Text(text) => text,
+    };
+    let inner = listed(text).unwrap_or(text).trim();
+    let quote =
+        inner.chars().next().filter(|first| listed(text).is_some() && ['\'', '"'].contains(first));
+    let items: Vec<_> =
+        match (quote, SEPARATORS.into_iter().find(|&separator| inner.contains(separator))) {
+            (Some(quote), _) => inner.split(quote).skip(1).step_by(2).collect(),
+            (None, Some(separator)) => inner.split(separator).collect(),
+            (None, None)
+                if inner
+                    .split_whitespace()
+                    .all(|item| number(item).or(flag(item).map(f64::from)).is_some()) =>
+            {
+                inner.split_whitespace().collect()
+            }
+            (None, None) => vec![inner],
+        };
+    items.into_iter().map(str::trim).filter(|item| !item.is_empty()).collect()
 }
 
 fn flag(text: &str) -> Option<f32> {
@@ -73,6 +93,24 @@ fn flags_in_each<'a>(mut cells: impl Iterator<Item = &'a Cell> + Clone) -> Optio
     let are_flags =
         |cell| items(cell).len() == len && items(cell).into_iter().all(|item| flag(item).is_some());
     (len > 1 && cells.all(are_flags)).then_some(len)
+}
+
+/// A comma is a decimal point only if some number shows that it does not group thousands.
+fn check_commas(examples: &Examples) -> Result<()> {
+    let with_comma = examples.label_cells()?.enumerate().filter_map(|(row, cells)| match cells {
+        [Cell::Text(text)] => Some((row, text, text.trim().split_once(',')?)),
+        _ => None,
+    });
+    let may_group = |(_, _, (whole, rest)): (_, _, (&str, &str))| {
+        rest.len() == 3 && !whole.trim_start_matches('-').starts_with('0')
+    };
+    match with_comma.clone().next().filter(|_| with_comma.clone().all(may_group)) {
+        Some((row, text, _)) => refuse!(
+            "{}: the comma in {text:?} may be a decimal point or group thousands. Write numbers as 1234.5.",
+            examples.place(row)
+        ),
+        None => Ok(()),
+    }
 }
 
 impl Labels {
@@ -130,11 +168,18 @@ impl Labels {
             _ => key,
         };
         let mut names: Vec<String> = spellings.into_iter().map(name).collect();
+        let is_missing = |name: &String| MISSING.contains(&key(name).as_str());
+        if names.iter().all(|name| number(name).is_some() || is_missing(name)) {
+            names.retain(|name| !is_missing(name));
+        }
         let order = |name: &String| number(name).unwrap_or(f64::INFINITY);
         names.sort_by(|a, b| order(a).total_cmp(&order(b)));
-        // This order is kiln's own, so a number in another file cannot mean a place in it.
-        let indices = names.iter().map(|name| key(name)).zip(0..).collect();
-        Ok(Self { indices, ..Self::new(kind, names)? })
+        Ok(Self::new(kind, names)?.by_name_only())
+    }
+
+    /// For an order that is kiln's own, in which a number in some table cannot mean a place.
+    pub fn by_name_only(self) -> Self {
+        Self { indices: self.names.iter().map(|name| key(name)).zip(0..).collect(), ..self }
     }
 
     /// Lists make several labels a row, and fractions a regression.
@@ -142,11 +187,7 @@ impl Labels {
         let mut texts = Vec::new();
         for cells in examples.label_cells()? {
             match cells {
-                [Cell::Text(text)]
-                    if !(text.trim().starts_with('[') && text.trim().ends_with(']')) =>
-                {
-                    texts.push(text.trim())
-                }
+                [Cell::Text(text)] if listed(text).is_none() => texts.push(text.trim()),
                 _ => return Ok(Kind::Multi),
             }
         }
@@ -156,6 +197,14 @@ impl Labels {
         if 2 * numbers.len() > distinct.len() && numbers.iter().any(|number| number.fract() != 0.0)
         {
             return Ok(Kind::Regression);
+        }
+        if numbers.len() > 20.max(texts.len() / 2) {
+            refuse!(
+                "{} has {} different whole numbers in {} rows. Say what they are with problem=regression or problem=single.",
+                examples.path().display(),
+                numbers.len(),
+                texts.len()
+            );
         }
         let Some(row) = texts.iter().position(|text| text.contains(SEPARATORS)) else {
             return Ok(Kind::Single);
@@ -173,6 +222,16 @@ impl Labels {
         if may_be_decimal {
             refuse!(
                 "{}: {:?} may be a number or two labels. Say which with problem=regression or problem=multi.",
+                examples.place(row),
+                texts[row]
+            );
+        }
+        let lists = distinct.iter().filter(|text| text.contains(SEPARATORS));
+        let in_lists: BTreeSet<_> =
+            lists.flat_map(|text| text.split(SEPARATORS)).map(key).collect();
+        if !is_numeric && !distinct.iter().any(|text| in_lists.contains(&key(text))) {
+            refuse!(
+                "{}: {:?} may be one label or several. Say which with problem=single or problem=multi.",
                 examples.place(row),
                 texts[row]
             );
@@ -195,9 +254,14 @@ impl Labels {
         let rows = examples.label_cells()?;
         let are_flags =
             flags_in_each(rows.clone().map(|cells| &cells[0])) == Some(self.names.len());
+        let columns = self.columns_in_order(examples)?;
+        if self.kind == Kind::Regression {
+            check_commas(examples)?;
+        }
         let mut values = Vec::new();
         for (row, cells) in rows.enumerate() {
-            let added = self.add_row(cells, are_flags, &mut values);
+            let cells: Vec<_> = columns.iter().map(|&column| &cells[column]).collect();
+            let added = self.add_row(&cells, are_flags, &mut values);
             added.map_err(|error| {
                 error.reworded(|cause| format!("{}: {cause}", examples.place(row)))
             })?;
@@ -205,16 +269,37 @@ impl Labels {
         Ok(values)
     }
 
-    fn add_row(&self, cells: &[Cell], are_flags: bool, values: &mut Vec<f32>) -> Result<()> {
+    /// Which column of flags is each label's. Columns that all have other names keep their order.
+    fn columns_in_order(&self, examples: &Examples) -> Result<Vec<usize>> {
+        let columns = &examples.columns.label;
+        let mut order: Vec<_> = (0..columns.len()).collect();
+        let known = columns.iter().filter_map(|name| self.index(name)).count();
+        if known != 0 && known != columns.len() {
+            refuse!(
+                "label is {columns:?}, and the labels are {:?}. Name a column for each.",
+                self.names
+            );
+        }
+        order.sort_by_key(|&column| self.index(&columns[column]));
+        Ok(order)
+    }
+
+    fn add_row(&self, cells: &[&Cell], are_flags: bool, values: &mut Vec<f32>) -> Result<()> {
         let class = |name: &str| match self.index(name) {
             Some(index) => Ok(index),
             None => {
+                let are_names = self.names.iter().all(|name| number(name).is_none());
+                let hint = if are_names && number(name).is_some() {
+                    "; if numbers stand for these names, list the names in their order as labels="
+                } else {
+                    ""
+                };
                 let (some, more) = (
                     &self.names[..self.names.len().min(20)],
                     if self.names.len() > 20 { " and more" } else { "" },
                 );
                 refuse!(
-                    "the label {name:?} is not one of {some:?}{more}. Correct it, or remove the row."
+                    "the label {name:?} is not one of {some:?}{more}. Correct it, or remove the row{hint}."
                 )
             }
         };
@@ -236,7 +321,7 @@ impl Labels {
                 }
             }
             (Kind::Multi, cells) => {
-                let texts: Vec<_> = cells.iter().flat_map(items).collect();
+                let texts: Vec<_> = cells.iter().copied().flat_map(items).collect();
                 match texts
                     .iter()
                     .map(|text| flag(text))

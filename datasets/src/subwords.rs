@@ -7,14 +7,29 @@ use kiln_hub::{Result, Tokenizer};
 
 use crate::read::read_pieces;
 use crate::wikitext::{Split, entries, split_files};
+use crate::{Columns, Examples};
 
-/// The ids of all lines of `files`, in order, with no special tokens.
-pub fn subwords(files: &[PathBuf], tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+/// The ids of all lines of `files`, in order, with no special tokens. A table gives the texts in
+/// its `columns`.
+pub fn subwords(files: &[PathBuf], columns: &Columns, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
     let bar = ProgressBar::new(
         files.iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum(),
     );
     let mut ids = Vec::new();
     for file in files {
+        let extension = file.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        // Parquet with a column `text` streams, and so has no limit on its size.
+        if ["csv", "tsv", "json", "jsonl", "ndjson"].contains(&extension.as_str())
+            || (extension == "parquet" && columns.text.is_some())
+        {
+            let examples = Examples::read(file, columns, None, false)?;
+            let texts = examples
+                .texts()
+                .into_iter()
+                .flat_map(|(first, second)| [first].into_iter().chain(second));
+            tokenizer.extend(&mut ids, &texts.collect::<Vec<_>>())?;
+            continue;
+        }
         read_pieces(file, &bar, |piece| {
             let lines: Vec<_> = piece.lines().filter(|line| !line.trim().is_empty()).collect();
             tokenizer.extend(&mut ids, &lines)

@@ -32,6 +32,10 @@ fn a_bad_table_is_refused_by_file_and_line() {
             &["k.jsonl, line 2", "\"label\""],
         ),
         ("l.jsonl", "{\"text\":\"cat\",\"label\":1}\n{text}\n", &["l.jsonl, line 2"]),
+        ("n.csv", "id,body\n1,cat\n2,Review\n3,dog\n", &["[\"id\", \"body\"]", "text=NAME"]),
+        ("o.csv", "text,label\ncat,1\ndog,0\nmat,NA\n", &["o.csv, line 4", "\"NA\""]),
+        ("p.csv", "text;label\ncat;1.5\ndog;2.5\nmat;1,011\n", &["p.csv, line 4", "thousands"]),
+        ("q.csv", "text;label\ncat;Toys, Games\ndog;Video, Games\n", &["problem=single"]),
         ("m.parquet", "text,label\n", &["m.parquet is truncated or damaged"]),
     ];
     for (name, text, parts) in cases {

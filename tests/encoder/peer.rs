@@ -30,7 +30,8 @@ fn texts(are_pairs: bool) -> Texts {
 }
 
 fn python(sandbox: &Sandbox, action: &str, arguments: Value) -> Value {
-    serde_json::from_slice(&sandbox.python("bert.py", &[action, &arguments.to_string()])).unwrap()
+    serde_json::from_slice(&sandbox.python("python3", "bert.py", &[action, &arguments.to_string()]))
+        .unwrap()
 }
 
 fn numbers(values: &Value) -> Vec<f64> {

@@ -54,7 +54,11 @@ fn every_form_of_several_labels_trains_the_same_model() {
         ("text,labels", ["a", "\"b, a\"", ""], ""),
         ("text,labels", ["['a']", "\"['a', 'b']\"", "[]"], ""),
         ("text,labels", ["\"[1,0]\"", "\"[1,1]\"", "\"[0,0]\""], ""),
+        ("text,labels", ["['a']", "['a' 'b']", "[]"], ""),
+        ("text,labels", ["\"('a',)\"", "\"('a', 'b')\"", "()"], ""),
+        ("text,labels", ["[1 0]", "[1 1]", "[0 0]"], ""),
         ("text,a,b", ["1,0", "TRUE,1", "0,0"], "label=a,b"),
+        ("text,a,b", ["1,0", "1,1", "0,0"], "label=b,a labels=a,b"),
     ];
     for (index, (header, cells, key)) in forms.into_iter().enumerate() {
         sandbox.write(
@@ -80,4 +84,35 @@ fn numbers_as_classes_keep_their_order_and_columns_can_be_chosen() {
         json!({ "0": "-1", "1": "2", "2": "10" })
     );
     assert_eq!(sandbox.predict("run stars.csv").len(), 30);
+}
+
+#[test]
+fn numbers_stand_for_names_only_in_an_order_that_is_given() {
+    let sandbox = sandbox();
+    sandbox.tune("classify", "run", "data=colours.csv epochs=8");
+    sandbox.write(
+        "numbers.csv",
+        table("text,label", 4, 20, |text, colour| format!("{text},{}", 2 - colour)),
+    );
+    let eval = "eval run data=numbers.csv devices=cpu";
+    sandbox.fails(eval, 2, &["numbers.csv, line 2", "labels="]);
+    assert_eq!(sandbox.run(&format!("{eval} labels=red,green,blue"))["accuracy"], 1.0);
+
+    sandbox.write("gaps.csv", "id,text\n1,red\n,\n\n2,blue\n");
+    let lines: Vec<_> =
+        sandbox.predict("run gaps.csv").iter().map(|one| one["line"].clone()).collect();
+    assert_eq!(lines, [2, 5]);
+}
+
+#[test]
+fn masked_words_come_from_a_tables_texts_alone() {
+    let sandbox = sandbox();
+    sandbox.write(
+        "plain.jsonl",
+        table("", 1, 300, |text, label| json!({ "text": text, "label": label }).to_string()),
+    );
+    for data in ["plain.txt", "plain.jsonl"] {
+        sandbox.tune("mlm", &format!("{data}-run"), &format!("data={data} steps=2"));
+    }
+    assert!(sandbox.weights("plain.jsonl-run") == sandbox.weights("plain.txt-run"));
 }

@@ -136,7 +136,7 @@ fn the_search_for_a_rate_plots_and_leaves_the_weights_alone() {
     let before = sandbox.weights("base");
     let encoder =
         format!("classify model=base data=colours.csv optimizer=lamb find.to=10 {ON_THE_CPU}");
-    for (out, search) in [("encoder", &encoder[..]), ("words", "tiny.toml")] {
+    for (out, search) in [("encoder", &encoder[..]), ("lm", "tiny.toml")] {
         let result = sandbox.run(&format!("lr-find {search} out={out}"));
         assert!((1e-5..1.0).contains(&number(&result["lr"])), "{result}");
         assert_eq!(sandbox.list(out), ["lr-find.svg"]);

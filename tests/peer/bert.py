@@ -28,22 +28,31 @@ def make(folder: str, texts: list[str], config: dict[str, Any], head: str, form:
     Path(folder).mkdir()
     trainer.save_model(folder)
 
-    config = transformers.AutoConfig.for_model(vocab_size=trainer.get_vocab_size(), **config)
-    model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
+    own = transformers.AutoConfig.for_model(vocab_size=trainer.get_vocab_size(), **config)
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(own)
     with torch.no_grad():
         # New weights are too small, and new biases too even, for a mistake to move the loss.
         for parameter in model.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))
     model.to({"f16": torch.float16, "bf16": torch.bfloat16}.get(form, torch.float32))
-    shard = "9KB" if "shards" in form else "1GB"
-    model.save_pretrained(folder, safe_serialization="bin" not in form, max_shard_size=shard)
-    if form == "old bin":
-        path = Path(folder, "pytorch_model.bin")
-        old = {
-            name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
-            for name, tensor in torch.load(path).items()
-        }
-        torch.save(old, path)
+    if "bin" not in form:
+        model.save_pretrained(folder, max_shard_size="9KB" if form == "shards" else "1GB")
+        return
+    # transformers no longer writes these files, but reads them.
+    own.save_pretrained(folder)
+    tensors = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
+        for name, tensor in model.state_dict().items()
+    }
+    places = {name: f"part-{number % 2}.bin" for number, name in enumerate(tensors)}
+    if form == "bin shards":
+        index = json.dumps({"metadata": {}, "weight_map": places})
+        Path(folder, "pytorch_model.bin.index.json").write_text(index)
+    else:
+        places = dict.fromkeys(tensors, "pytorch_model.bin")
+    for file in set(places.values()):
+        part = {name: tensor for name, tensor in tensors.items() if places[name] == file}
+        torch.save(part, Path(folder, file))
 
 
 def encode(tokenizer: str, texts: Texts, seq_len: int) -> list[dict[str, list[int]]]:
@@ -57,7 +66,7 @@ def encode(tokenizer: str, texts: Texts, seq_len: int) -> list[dict[str, list[in
 def load(model: str, head: str, tokenizer: str, texts: Texts, seq_len: int) -> tuple[Any, Any]:
     """A model that lacks no tensor and has none to spare, and a padded batch."""
     loader = getattr(transformers, f"AutoModelFor{head}")
-    loaded, problems = loader.from_pretrained(model, output_loading_info=True)
+    loaded, problems = loader.from_pretrained(model, output_loading_info=True, dtype=torch.float32)
     assert not any(problems.values()), problems
     own = transformers.AutoTokenizer.from_pretrained(tokenizer)
     return loaded.eval(), own.pad(encode(tokenizer, texts, seq_len), return_tensors="pt")

@@ -20,17 +20,21 @@ fn reader(text: &str, separator: u8, has_quotes: bool) -> Reader<&[u8]> {
         .from_reader(text.as_bytes())
 }
 
-/// The offset, separator and names of the first line that has a known name.
+/// The offset, separator and names of the first line that has a known name. One such name is not
+/// enough below a line that is as wide, because it is more likely a row's text.
 fn find_header(text: &str, hints: &Hints) -> Option<(usize, u8, Vec<String>)> {
-    let mut offset = 0;
+    let (mut offset, mut widest) = (0, 0);
     text.split_inclusive('\n').take(LATEST_HEADER).find_map(|line| {
-        let start = offset;
-        offset += line.len();
+        let (start, above) = (offset, widest);
         let splits = SEPARATORS.map(|separator| (start, separator, names(line, separator)));
-        let fitting = splits
-            .into_iter()
-            .filter(|(.., names)| names.iter().any(|name| (hints.is_known)(name)));
-        // Of equals this takes the last, so a single column is read with commas.
+        let filled =
+            splits.iter().map(|(.., names)| names.iter().filter(|name| !name.is_empty()).count());
+        (offset, widest) = (offset + line.len(), filled.fold(widest, usize::max));
+        let fitting = splits.into_iter().filter(|(.., names)| {
+            let known = names.iter().filter(|name| (hints.is_known)(name)).count();
+            known > usize::from(names.len() <= above)
+        });
+        // A single column is read with commas.
         fitting.max_by_key(|(_, separator, names)| (names.len(), *separator == b','))
     })
 }

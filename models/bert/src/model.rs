@@ -87,6 +87,22 @@ impl Dense {
     }
 }
 
+/// As in transformers, the row `padding` is never trained, even if a text spells that token out.
+fn look_up(table: &Param<Tensor<2>>, ids: &[u32], padding: Option<u32>, pass: &Pass) -> Tensor<2> {
+    let found = embedding(table, ids, pass);
+    if !padding.is_some_and(|padding| ids.contains(&padding)) {
+        return found;
+    }
+    let rows = (0..)
+        .zip(ids)
+        .map(|(row, &id)| if Some(id) == padding { ids.len() as u32 + row } else { row });
+    select_rows(
+        Tensor::cat(vec![found.clone(), found.detach()], 0),
+        &rows.collect::<Vec<_>>(),
+        pass,
+    )
+}
+
 impl Bert {
     /// The architecture.
     pub fn config(&self) -> &Config {
@@ -103,9 +119,11 @@ impl Bert {
     pub fn encode(&self, sequences: &Sequences, wanted: &[u32], pass: &Pass) -> Tensor<2> {
         let Config { hidden_dropout_prob: rate, hidden_act, .. } = self.config;
         let mut rows = pass.rows(sequences.places.iter().copied());
-        let [words, positions, types] = [&sequences.ids, &sequences.positions, &sequences.types];
-        let [words, positions, types] = [(0, words), (1, positions), (2, types)]
-            .map(|(table, ids)| embedding(&self.tables[table], ids, pass));
+        let padding = self.config.pad_token_id;
+        let words = look_up(&self.tables[0], &sequences.ids, Some(padding), pass);
+        let padding = (self.config.model_type != Family::Bert).then_some(padding);
+        let positions = look_up(&self.tables[1], &sequences.positions, padding, pass);
+        let types = embedding(&self.tables[2], &sequences.types, pass);
         let x = self.embedding_norm.add_and_norm(words, positions + types, None, pass);
         let mut x = scale_and_drop(x, 1.0, rows.dropout(Site::Embedding.number(0), rate), pass);
 

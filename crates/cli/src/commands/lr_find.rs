@@ -79,8 +79,11 @@ fn search<W: Workload>(recipe: &str, layer: Layer, changes: Layer) -> Result<Rep
     )?;
     let mut report = Report::default();
     report.say(format!("suggested: lr={suggested:.1e}, a tenth of the rate at the lowest loss"));
-    if curve.last().is_some_and(|last| last[0] == lowest.1) {
-        report.say("the loss was still falling at the end, so search again with a higher find.to");
+    let has_diverged = curve.len() < steps;
+    if !has_diverged && curve.last().is_some_and(|last| last[2] < 1.1 * lowest.0) {
+        report.say(
+            "no rate was high enough to raise the loss, so search again with a higher find.to",
+        );
     }
     report.say(format!("plot: {}", path.display()));
     report.set("lr", suggested);

@@ -50,31 +50,27 @@ pub fn predict(model: &str, file: &Path, changes: &[String]) -> Result<Report> {
     announce(&placement);
 
     let (names, mut report) = (classes.names(), Report::default());
-    for outputs in with_progress(&mut team, &data, "texts").outputs.chunks(names.len()) {
+    let totals = with_progress(&mut team, &data, "texts");
+    for (row, outputs) in totals.outputs.chunks(names.len()).enumerate() {
         let values = classes.problem().1.probabilities(outputs);
-        let probabilities: Value = names.iter().cloned().zip(values.iter().copied()).collect();
-        match kind {
+        let (text, label) = match kind {
             Kind::Single => {
                 let best = highest(&values);
-                report.item(
-                    format!("{}\t{:.4}", names[best], values[best]),
-                    json!({ "label": names[best], "probabilities": probabilities }),
-                );
+                (format!("{}\t{:.4}", names[best], values[best]), json!(names[best]))
             }
             Kind::Multi => {
-                let chosen: Vec<_> = names
-                    .iter()
-                    .zip(&values)
-                    .filter(|(_, value)| **value > 0.5)
-                    .map(|(name, _)| &name[..])
-                    .collect();
-                report.item(
-                    chosen.join("|"),
-                    json!({ "label": chosen, "probabilities": probabilities }),
-                );
+                let likely = names.iter().zip(&values).filter(|(_, value)| **value > 0.5);
+                let chosen: Vec<_> = likely.map(|(name, _)| &name[..]).collect();
+                (chosen.join("|"), json!(chosen))
             }
-            Kind::Regression => report.item(values[0].to_string(), json!({ "label": values[0] })),
+            Kind::Regression => (values[0].to_string(), json!(values[0])),
+        };
+        // Empty rows are skipped, so each result says which row it is for.
+        let mut object = json!({ "line": examples.line(row), "label": label });
+        if kind != Kind::Regression {
+            object["probabilities"] = names.iter().cloned().zip(values).collect::<Value>();
         }
+        report.item(format!("{}\t{text}", examples.line(row)), object);
     }
     Ok(report)
 }

@@ -51,6 +51,13 @@ impl Subject {
         if !sets.is_empty() {
             return Ok(Self { split, sets, is_held_out: false });
         }
+        let mut redraws =
+            ["seed", "eval.seq_len"].into_iter().take(1 + usize::from(settings.task == "mlm"));
+        if let Some(key) = redraws.find(|key| !is_given_a_file && changes.get(key).is_some()) {
+            refuse!(
+                "{key} decides which part of the data was held out, so it cannot change here. To score other data, pass data=FILE."
+            );
+        }
         if !is_given_a_file && (split == Split::Test || !settings.evaluates()) {
             return Err(source.lacks(split));
         }
@@ -118,7 +125,11 @@ pub(super) fn evaluate(mut settings: Settings, changes: &Layer, folder: &Folder)
                 .find(|(name, _)| name == set)
                 .unwrap_or_default()
                 .1;
-            let path = folder.join(format!("{}{ending}.tsv", glue.title));
+            let file = subject.sets[index].files[0].to_string_lossy().to_lowercase();
+            let is_diagnostic = file.ends_with("diagnostic.tsv")
+                || file.ends_with("ax/test-00000-of-00001.parquet");
+            let path = folder
+                .join(format!("{}{ending}.tsv", if is_diagnostic { "AX" } else { glue.title }));
             submit(&path, glue, &totals)?;
             report.say(format!(
                 "{} predictions: {}",
@@ -146,12 +157,19 @@ fn classes(
     let given = settings.labels.as_deref().filter(|_| changes.get("labels").is_some());
     let labels = match source.glue {
         Some(glue) => glue.labels()?,
-        None => Labels::new(
-            settings.problem.as_deref().and_then(kind_named).unwrap_or(kind),
-            given.unwrap_or(&stored).into(),
-        )?,
+        None => {
+            let kind = settings.problem.as_deref().and_then(kind_named).unwrap_or(kind);
+            let labels = Labels::new(kind, given.unwrap_or(&stored).into())?;
+            let found_its_order = settings.labels.is_none()
+                && settings.problem.is_some()
+                && changes.get("problem").is_none();
+            if found_its_order { labels.by_name_only() } else { labels }
+        }
     };
-    let classes = Classes::new(labels, given, Some(&stored))?;
+    // Names that the model knows say where its outputs are. `labels` says so only if it has others.
+    let classes = Classes::new(labels.clone(), None, Some(&stored))?;
+    let is_named = stored.iter().all(|name| labels.index(name).is_some());
+    let classes = if is_named { classes } else { Classes::new(labels, given, Some(&stored))? };
     let names = &classes.labels.names;
     if !classes.fits_model && given.is_none() && stored.len() == names.len() {
         refuse!(

@@ -11,6 +11,7 @@ use kiln_hub::{Encoded, Result, Tokenizer, note, refuse};
 use kiln_ops::random::{draw, key};
 use kiln_train::{Batches, Footprint, Losses, Pass, Precision};
 
+use super::source::Source;
 use super::{Data, Settings};
 
 /// Of the words to predict, the share that is masked, and the share that is masked or replaced
@@ -20,7 +21,8 @@ const CHANGED: f64 = 0.9;
 
 /// The ids of `files`, checked. A block has `seq_len` tokens with its start and end.
 pub fn read(files: &[PathBuf], tokenizer: &Tokenizer, settings: &Settings) -> Result<Vec<u32>> {
-    let (ids, name) = (subwords(files, tokenizer)?, files[0].display());
+    let (ids, name) =
+        (subwords(files, &Source::new(settings)?.columns(), tokenizer)?, files[0].display());
     if ids.is_empty() {
         refuse!("{name} has no text. Check the path.");
     }

@@ -266,8 +266,11 @@ impl Encoding {
             valid.into_iter().map(|(name, rows)| (name, data(rows, false))).collect(),
         );
 
-        (settings.labels, settings.problem) =
-            (Some(classes.names()), Some(classes.problem().0.into()));
+        // An order that neither the data nor the task gives came from the model, which may be gone later.
+        if classes.outputs().is_some() {
+            settings.labels = Some(classes.names());
+        }
+        settings.problem = Some(classes.problem().0.into());
         (settings.text, settings.text_pair) = (columns.text, columns.text_pair);
         settings.label = Some(columns.label).filter(|names| !names.is_empty());
         Ok(Self {

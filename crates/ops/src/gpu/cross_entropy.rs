@@ -188,8 +188,13 @@ fn log_sum_pieces<E: Float, N: Size>(
             if class >= first_class + piece * PIECE && class < first_class + end {
                 let column = class - first_class;
                 let around = logits[row * extent.vectors + column / N::value()];
-                picked[row] =
-                    f32::cast_from(around.extract_dynamic(column % N::value())) + bias.at(column);
+                // An index known only at run time would move the vector out of registers.
+                #[unroll]
+                for k in 0..N::value() {
+                    if column % N::value() == k {
+                        picked[row] = f32::cast_from(around.extract(k)) + bias.at(column);
+                    }
+                }
             }
         }
     }

@@ -2,8 +2,6 @@
 
 use burn::backend::DispatchDevice;
 use burn::tensor::{Device, DeviceType};
-use cubecl::config::cache::CacheConfig;
-use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
 use super::{Backend, Capacity, Hardware};
 
@@ -11,11 +9,6 @@ fn enumerate(kind: DeviceType) -> Vec<Device> {
     // By default each thread has a stream of its own. A replica's tensors pass between its thread and
     // the trainer's, and across WGPU streams a gradient can be read with wrong values.
     burn_std::stream::set_policy(burn_std::stream::StreamPolicy::Single);
-    let mut settings = CubeClRuntimeConfig::from_current_dir().override_from_env();
-    settings.compilation.cache = true;
-    settings.environment.path = CacheConfig::Global;
-    // A program that has configured cubecl itself keeps its settings.
-    CubeClRuntimeConfig::try_set(settings);
     Device::enumerate(kind).into_vec()
 }
 
