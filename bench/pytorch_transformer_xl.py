@@ -8,32 +8,23 @@ Prints one JSON line for each variant, and exits with 1 if any of them failed.
 
 import argparse
 import functools
-import gc
 import itertools
-import json
-import statistics
 import sys
-import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytorch_peer as peer
+import timing
 import torch
 import torch.nn.functional as F
+from pytorch_peer import Batch, positive
 from torch import Tensor
 
 ALIGNMENT = 8  # Tensor cores load 16 bytes at a time.
 KEY_ALIGNMENT = 16  # Otherwise the memory-efficient kernel may copy its bias.
 IGNORED = -100
-STEPS_BEFORE_CAPTURE = 3
-WARM_UP_STEPS = STEPS_BEFORE_CAPTURE + 2
-REPEATS = 3
-
-# Ids [lanes, Q], the head's targets [lanes * Q], then each tail's rows and its targets.
-Batch = list[Tensor]
-Step = Callable[[Batch], Tensor]
 
 
 class Variant(NamedTuple):
@@ -217,10 +208,9 @@ def compiled(function: Callable[..., Tensor]) -> Any:
 class Trainer:
     def __init__(self, args: argparse.Namespace, variant: Variant) -> None:
         self.args, self.variant, self.model = args, variant, Model(args)
-        self.on_cuda = args.device == "cuda"
         self.dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
         self.optimizer = torch.optim.Adam(
-            self.model.parameters, args.lr, fused=self.on_cuda, capturable=variant.mode == "graphed"
+            self.model.parameters, args.lr, fused=True, capturable=variant.mode == "graphed"
         )
         self.layer_forward = layer_forward if variant.mode == "eager" else compiled(layer_forward)
         self.loss = adaptive_loss if variant.mode == "eager" else compiled(adaptive_loss)
@@ -248,10 +238,7 @@ class Trainer:
         # Detached, because autograd would fill and add a second gradient as large as the table.
         embedded = F.embedding(batch[0], model.words.table.detach()).requires_grad_()
         remembered = []
-        # Autocast's cache of weights cannot be captured.
-        with torch.autocast(
-            args.device, torch.bfloat16, enabled=args.precision == "bf16", cache_enabled=False
-        ):
+        with peer.autocast(args):
             x = F.dropout((embedded * args.d_model**0.5).to(self.dtype), args.dropout)
             positions = F.dropout(self.positions, args.dropout)
             for layer, memory in zip(model.layers, self.memory, strict=True):
@@ -271,50 +258,15 @@ class Trainer:
             loss = self.loss(model.words, x, batch[1:], self.cluster_sizes, multiple, args.dropout)
         loss.backward()
         model.words.table.grad.index_add_(0, batch[0].flatten(), embedded.grad.flatten(0, 1))
-        self.clip_and_update()
+        peer.clip_and_update(self.optimizer, args.clip)
         # In place, because a captured graph reads the same addresses at every replay.
         torch._foreach_copy_(self.memory, remembered)
         return loss.detach()
-
-    def clip_and_update(self) -> None:
-        gradients = [parameter.grad for parameter in self.model.parameters]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-        divisor = ((norm + 1e-6) / self.args.clip).clamp(min=1.0)
-        if self.on_cuda:
-            # Fused Adam divides by this as it reads, as it does for GradScaler, which saves a pass.
-            self.optimizer.grad_scale = divisor
-        else:
-            torch._foreach_div_(gradients, divisor)
-        self.optimizer.step()
 
 
 def newest_rows(memory: Tensor, x: Tensor) -> Tensor:
     kept, length = memory.shape[1], x.shape[1]
     return x[:, length - kept :] if kept <= length else torch.cat([memory[:, length:], x], 1)
-
-
-def capture(step: Step, first_batches: list[Batch]) -> Step:
-    """Trains on `first_batches`, then records the step as one CUDA graph."""
-    inputs = [tensor.clone() for tensor in first_batches[0]]
-    # Compilation, tuning, Adam's state and cuBLAS's workspace for this stream must come first.
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for batch in first_batches:
-            torch._foreach_copy_(inputs, batch)
-            step(inputs)
-    torch.cuda.current_stream().wait_stream(stream)
-    # The default generator advances at each replay, so dropout's masks stay fresh.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        loss = step(inputs)
-
-    def replay(batch: Batch) -> Tensor:
-        torch._foreach_copy_(inputs, batch)
-        graph.replay()
-        return loss
-
-    return replay
 
 
 def read_segments(args: argparse.Namespace) -> Tensor:
@@ -324,7 +276,7 @@ def read_segments(args: argparse.Namespace) -> Tensor:
     available = (lanes.shape[1] - 1) // args.seq_len
     if available < 1:
         raise ValueError(f"one batch needs {args.batch * (args.seq_len + 1)} tokens")
-    steps = range(WARM_UP_STEPS + REPEATS * args.steps)
+    steps = range(timing.total_steps(args.steps))
     starts = [step % available * args.seq_len for step in steps]
     segments = np.stack([lanes[:, start : start + args.seq_len + 1] for start in starts])
     if segments.max() >= args.vocabulary:
@@ -333,7 +285,8 @@ def read_segments(args: argparse.Namespace) -> Tensor:
 
 
 def upload_batches(segments: Tensor, args: argparse.Namespace, same_shapes: bool) -> list[Batch]:
-    """Finds each tail's rows on the host, since doing so on the device would synchronise."""
+    """Each is ids [lanes, Q], the head's targets [lanes * Q], then each tail's rows and targets."""
+    # Finding a tail's rows on the device would synchronise.
     targets = segments[:, :, 1:].flatten(1)
     columns = targets.clone()
     batches = [[ids, head] for ids, head in zip(segments[:, :, :-1], columns, strict=True)]
@@ -349,67 +302,21 @@ def upload_batches(segments: Tensor, args: argparse.Namespace, same_shapes: bool
 
 
 def measure(args: argparse.Namespace, variant: Variant, segments: Tensor) -> dict[str, object]:
-    on_cuda = args.device == "cuda"
-    if variant.mode == "graphed" and not on_cuda:
-        raise ValueError("graphs need CUDA")
-    gc.collect()
-    if on_cuda:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-
-    def clock() -> float:
-        if on_cuda:
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    torch.manual_seed(args.seed)
     trainer = Trainer(args, variant)
-    batches = iter(upload_batches(segments, args, same_shapes=variant.mode != "eager"))
-    step: Step = trainer.step
-    warm_up = list(itertools.islice(batches, WARM_UP_STEPS))
-    if variant.mode == "graphed":
-        step = capture(step, warm_up[:STEPS_BEFORE_CAPTURE])
-        warm_up = warm_up[STEPS_BEFORE_CAPTURE:]
-    for batch in warm_up:
-        step(batch)
-
-    times = []
-    for _ in range(REPEATS):
-        start = clock()
-        for batch in itertools.islice(batches, args.steps):
-            loss = step(batch)
-        times.append((clock() - start) / args.steps)
-    seconds = statistics.median(times)
-    return {
-        "seconds_per_step": seconds,
-        "tokens_per_second": args.batch * args.seq_len / seconds,
-        "loss": loss.item(),
-        "peak_bytes": torch.cuda.max_memory_allocated() if on_cuda else None,
-        "parameters": sum(parameter.numel() for parameter in trainer.model.parameters),
-        "torch": torch.__version__,
-        "device": torch.cuda.get_device_name() if on_cuda else "cpu",
+    batches = upload_batches(segments, args, same_shapes=variant.mode != "eager")
+    tokens = [args.batch * args.seq_len] * len(batches)
+    return peer.time_steps(args, variant.mode, trainer.step, batches, tokens) | {
+        "parameters": sum(parameter.numel() for parameter in trainer.model.parameters)
     }
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    parser = peer.argument_parser(
+        __doc__, "all on CUDA, with eager for the first attention only; eager on the CPU"
     )
     add = parser.add_argument
     add("--tokens", type=Path, required=True)
     add("--attention", nargs="+", choices=["sdpa", "matmul"], default=["sdpa", "matmul"])
-    add(
-        "--modes",
-        nargs="+",
-        choices=["eager", "compiled", "graphed"],
-        help="default: all on CUDA, with eager for the first attention only; eager on the CPU",
-    )
     add(
         "--pad",
         nargs="+",
@@ -417,9 +324,6 @@ def parse_arguments() -> argparse.Namespace:
         default=["padded"],
         help="whether d_model, d_inner and clusters become multiples of 8; heads always do",
     )
-    add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--precision", choices=["bf16", "f32"], default="bf16")
-    add("--steps", type=positive, default=30, help=f"in each of {REPEATS} timed repeats")
     add("--vocabulary", type=positive, default=267_735)
     add("--cutoffs", type=positive, nargs="*", default=[20_000, 40_000, 200_000])
     add("--n-layer", type=positive, default=16)
@@ -434,7 +338,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--dropatt", type=float, default=0.0)
     add("--lr", type=float, default=2.5e-4)
     add("--clip", type=float, default=0.25)
-    add("--seed", type=int, default=0)
     args = parser.parse_args()
     if any(start >= end for start, end in itertools.pairwise([*args.cutoffs, args.vocabulary])):
         parser.error("--cutoffs must rise and stay below --vocabulary")
@@ -444,8 +347,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def choose_variants(args: argparse.Namespace) -> list[Variant]:
-    # Graphs come last, because a failed capture can leave the generator unusable.
-    modes = args.modes or (["eager", "compiled", "graphed"] if args.device == "cuda" else ["eager"])
+    modes = peer.choose_modes(args, ["eager"])
     skips_eager = args.modes is None and args.device == "cuda"
     return [
         Variant(mode, attention, padding)
@@ -461,21 +363,11 @@ def main() -> int:
     except (OSError, ValueError) as error:
         sys.exit(f"{args.tokens}: {error}")
     if args.device == "cuda":
-        torch.set_float32_matmul_precision("high")
         # Only the memory-efficient kernel differentiates a bias: fail rather than fall back.
         torch.backends.cuda.enable_flash_sdp(False)
         torch.backends.cuda.enable_cudnn_sdp(False)
         torch.backends.cuda.enable_math_sdp(False)
-
-    status = 0
-    for variant in choose_variants(args):
-        try:
-            result = measure(args, variant, segments)
-        except Exception as error:  # noqa: BLE001 - the other variants can still be measured
-            traceback.print_exc(limit=-8)
-            result, status = {"error": f"{type(error).__name__}: {error}"[:1000]}, 1
-        print(json.dumps({"variant": "-".join(variant), **result}), flush=True)
-    return status
+    return peer.report(args, choose_variants(args), lambda one: measure(args, one, segments))
 
 
 if __name__ == "__main__":

@@ -17,11 +17,16 @@ pub fn bench(arguments: &[String]) -> Result<(), ExitCode> {
     if is_bundle {
         let archive = target.join("kiln-bench.tar.xz");
         let mut tar = Command::new("tar");
-        tar.arg("-cJf")
-            .arg(&archive)
-            .arg("-C")
-            .arg(scripts)
-            .args(["run.py", "pytorch_transformer_xl.py"]);
+        tar.arg("-cJf").arg(&archive).arg("-C").arg(scripts).args([
+            "corpora.py",
+            "folders.py",
+            "pytorch_peer.py",
+            "pytorch_transformer_xl.py",
+            "pytorch_transformers.py",
+            "run.py",
+            "timing.py",
+            "workloads.py",
+        ]);
         run(tar
             .arg("-C")
             .arg(std::path::absolute(target.join("release")).unwrap_or(target))

@@ -1,0 +1,26 @@
+"""How steps are counted and summed up, the same for kiln and its peers."""
+
+import statistics
+
+MODES = ["eager", "compiled", "graphed"]
+REPEATS = 3
+WARM_UP_STEPS = 5
+
+
+def total_steps(steps: int) -> int:
+    return WARM_UP_STEPS + REPEATS * steps
+
+
+def repeats(steps: int) -> list[slice]:
+    """The steps of each timed repeat, within the whole run."""
+    return [slice(at, at + steps) for at in range(WARM_UP_STEPS, total_steps(steps), steps)]
+
+
+def speed(seconds: list[float], tokens: list[int], steps: int) -> dict[str, object]:
+    """From the seconds of each repeat, and the real tokens of every step of the run."""
+    rates = [sum(tokens[part]) / time for part, time in zip(repeats(steps), seconds, strict=True)]
+    return {
+        "seconds_per_step": statistics.median(seconds) / steps,
+        "spread": [min(seconds) / steps, max(seconds) / steps],
+        "tokens_per_second": statistics.median(rates),
+    }
