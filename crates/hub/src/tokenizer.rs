@@ -63,11 +63,14 @@ impl Tokenizer {
         let known = tokenizer.inner.get_added_vocabulary().get_vocab();
         let special =
             SPECIAL.iter().filter_map(|&(key, ..)| Some((key, tokenizer.special(key)?.0)));
-        let option = |key, name| tokenizer.settings.get(key).is_some_and(|token| token[name] == true);
+        let option =
+            |key, name| tokenizer.settings.get(key).is_some_and(|token| token[name] == true);
         let special: Vec<_> = special
             .filter(|(_, token)| !known.contains_key(token))
             .map(|(key, token)| {
-                AddedToken::from(&token, true).lstrip(option(key, "lstrip")).rstrip(option(key, "rstrip"))
+                AddedToken::from(&token, true)
+                    .lstrip(option(key, "lstrip"))
+                    .rstrip(option(key, "rstrip"))
             })
             .collect();
         let inner = &mut tokenizer.inner;
