@@ -140,10 +140,16 @@ impl Sandbox {
         command
     }
 
-    /// The output of a script in `tests/peer` that succeeds.
+    /// The output of a script in `tests/peer` that succeeds. It finds hub models where kiln cached them.
     pub fn python(&self, python: &str, script: &str, arguments: &[&str]) -> Vec<u8> {
         let script = repository().join("tests/peer").join(script);
-        let output = self.program(python).arg(script).args(arguments).output().unwrap();
+        let output = self
+            .program(python)
+            .env("HF_HUB_OFFLINE", "1")
+            .arg(script)
+            .args(arguments)
+            .output()
+            .unwrap();
         assert!(output.status.success(), "{}", stderr(&output));
         output.stdout
     }

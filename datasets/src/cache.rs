@@ -1,8 +1,8 @@
 //! Numbered text on disk, found by the content of its files.
 //!
-//! An entry holds a text's ids (u32), each word's count (u64) and the words (one a line), then the
-//! number of ids and of words (u64 each) and an XXH3-128 of everything before it. Its ids are the
-//! text's own, so one entry serves every vocabulary.
+//! An entry ends with an XXH3-128 of everything before it. That of a word-level text holds its ids
+//! (u32), each word's count (u64) and the words (one a line), then the number of ids and of words (u64
+//! each). Its ids are the text's own, so one entry serves every vocabulary.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, Read, Write};
@@ -11,10 +11,11 @@ use std::sync::Arc;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use kiln_hub::{Error, Result, files, refuse};
+use memmap2::Mmap;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::count::Counter;
-use crate::read::{is_parquet, read_pieces};
+use crate::read::{extension, read_pieces};
 use crate::text::{Ids, Text};
 
 /// Changes whenever the format or the splitting of words does.
@@ -24,6 +25,29 @@ const CHECKSUM_BYTES: usize = 16;
 /// A folder of numbered texts. Deleting it loses nothing.
 pub struct Cache {
     folder: PathBuf,
+}
+
+/// A whole entry.
+pub(crate) struct Entry {
+    pub(crate) map: Mmap,
+    pub(crate) checksum: u128,
+}
+
+/// Writes an entry's body, and moves the bar by the bytes that it reads.
+type Fill<'a> = &'a dyn Fn(&ProgressBar, &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
+
+impl Entry {
+    fn open(path: &Path) -> Option<Self> {
+        let map = files::map(path).ok()?;
+        let (body, stored) = map.split_last_chunk::<CHECKSUM_BYTES>()?;
+        let (mut hash, checksum) = (Xxh3::new(), u128::from_le_bytes(*stored));
+        hash_all(File::open(path).ok()?.take(body.len() as u64), &mut hash).ok()?;
+        (hash.digest128() == checksum).then_some(Self { map, checksum })
+    }
+
+    pub(crate) fn body(&self) -> &[u8] {
+        &self.map[..self.map.len() - CHECKSUM_BYTES]
+    }
 }
 
 impl Cache {
@@ -47,10 +71,19 @@ impl Cache {
         }
     }
 
-    /// The text of `files`, one after another. A missing or damaged entry is made anew.
+    /// The text of `files`, one after another.
     pub fn text(&self, files: &[PathBuf]) -> Result<Text> {
         let name =
             files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(" and ");
+        let entry = self.entry(files, "words", &|bar, write| number_words(files, bar, write))?;
+        as_text(entry, name)
+            .ok_or_else(|| self.unwritable("an entry did not read back"))?
+            .unless_empty()
+    }
+
+    /// What `fill` makes of `files`. `subject` is all else that it depends on. A missing or damaged
+    /// entry is made anew.
+    pub(crate) fn entry(&self, files: &[PathBuf], subject: &str, fill: Fill) -> Result<Entry> {
         let (mut hash, mut total_bytes) = (Xxh3::new(), 0);
         for path in files {
             let reading = |cause| Error::reading(path, cause);
@@ -60,18 +93,15 @@ impl Cache {
             }
             let bytes =
                 File::open(path).and_then(|file| hash_all(file, &mut hash)).map_err(reading)?;
-            hash.update(bytemuck::cast_slice(&[bytes, is_parquet(path).into()]));
+            hash.update(format!("{bytes} {} {subject}", extension(path)).as_bytes());
             total_bytes += bytes;
         }
-        let entry = self.folder.join(format!("{:032x}", hash.digest128()));
-        let text = match open(&entry, &name) {
-            Some(text) => text,
-            None => {
-                self.fill(&entry, files, total_bytes)?;
-                open(&entry, &name).ok_or_else(|| self.unwritable("an entry did not read back"))?
-            }
-        };
-        text.unless_empty()
+        let path = self.folder.join(format!("{:032x}", hash.digest128()));
+        if let Some(entry) = Entry::open(&path) {
+            return Ok(entry);
+        }
+        self.fill(&path, total_bytes, fill)?;
+        Entry::open(&path).ok_or_else(|| self.unwritable("an entry did not read back"))
     }
 
     fn unwritable(&self, cause: impl std::fmt::Display) -> Error {
@@ -79,9 +109,9 @@ impl Cache {
             .reworded(|message| message + " KILN_CACHE moves the cache.")
     }
 
-    fn fill(&self, entry: &Path, files: &[PathBuf], total_bytes: u64) -> Result<()> {
+    fn fill(&self, entry: &Path, total_bytes: u64, fill: Fill) -> Result<()> {
         let style =
-            ProgressStyle::with_template("splitting words {wide_bar} {bytes}/{total_bytes} {eta}");
+            ProgressStyle::with_template("tokenizing {wide_bar} {bytes}/{total_bytes} {eta}");
         let bar = ProgressBar::new(total_bytes).with_style(style.expect("a valid template"));
         let bar = bar.with_finish(ProgressFinish::AndClear);
 
@@ -95,25 +125,33 @@ impl Cache {
             file.as_file().write_all(bytes).map_err(|cause| self.unwritable(cause))
         };
 
-        let (mut counter, mut pending) = (Counter::default(), Vec::new());
-        for path in files {
-            read_pieces(path, &bar, |piece| {
-                pending.push(piece);
-                if pending.len() >= (2 * rayon::current_num_threads()).min(32) {
-                    write(bytemuck::cast_slice(&counter.number(&std::mem::take(&mut pending))?))?;
-                }
-                Ok(())
-            })?;
-        }
-        write(bytemuck::cast_slice(&counter.number(&pending)?))?;
-        write(bytemuck::cast_slice(&counter.counts))?;
-        write(counter.words.join("\n").as_bytes())?;
-        write(bytemuck::cast_slice(&[counter.counts.iter().sum(), counter.words.len() as u64]))?;
+        fill(&bar, &mut write)?;
         file.as_file()
             .write_all(&hash.digest128().to_le_bytes())
             .map_err(|cause| self.unwritable(cause))?;
         file.persist(entry).map(drop).map_err(|cause| self.unwritable(cause))
     }
+}
+
+fn number_words(
+    files: &[PathBuf],
+    bar: &ProgressBar,
+    write: &mut dyn FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let (mut counter, mut pending) = (Counter::default(), Vec::new());
+    for path in files {
+        read_pieces(path, bar, |piece| {
+            pending.push(piece);
+            if pending.len() >= (2 * rayon::current_num_threads()).min(32) {
+                write(bytemuck::cast_slice(&counter.number(&std::mem::take(&mut pending))?))?;
+            }
+            Ok(())
+        })?;
+    }
+    write(bytemuck::cast_slice(&counter.number(&pending)?))?;
+    write(bytemuck::cast_slice(&counter.counts))?;
+    write(counter.words.join("\n").as_bytes())?;
+    write(bytemuck::cast_slice(&[counter.counts.iter().sum(), counter.words.len() as u64]))
 }
 
 /// Streams, so that a large file does not count as this process's memory.
@@ -128,24 +166,17 @@ fn hash_all(reader: impl Read, hash: &mut Xxh3) -> io::Result<u64> {
     Ok(total)
 }
 
-fn open(entry: &Path, name: &str) -> Option<Text> {
-    let map = files::map(entry).ok()?;
-    let (checked, checksum) = map.split_last_chunk::<CHECKSUM_BYTES>()?;
-    let mut hash = Xxh3::new();
-    hash_all(File::open(entry).ok()?.take(checked.len() as u64), &mut hash).ok()?;
-    let fingerprint =
-        Some(hash.digest128()).filter(|&digest| digest == u128::from_le_bytes(*checksum))?;
-
-    let (body, sizes) = checked.split_last_chunk::<16>()?;
+fn as_text(entry: Entry, name: String) -> Option<Text> {
+    let (body, sizes) = entry.body().split_last_chunk::<16>()?;
     let [len, distinct] = bytemuck::pod_read_unaligned::<[u64; 2]>(sizes).map(|size| size as usize);
     let (counts, words) = body.get(4 * len..)?.split_at_checked(8 * distinct)?;
     let counts = counts.chunks(8).map(bytemuck::pod_read_unaligned).collect();
     let words = str::from_utf8(words).ok()?.lines().map(str::to_owned).collect();
     Some(Text {
-        name: name.into(),
+        name,
         words,
         counts,
-        ids: Arc::new(Ids::Mapped { map, len }),
-        fingerprint,
+        ids: Arc::new(Ids::Mapped { map: entry.map, len }),
+        fingerprint: entry.checksum,
     })
 }

@@ -6,6 +6,7 @@
 
 mod cache;
 mod count;
+mod documents;
 mod examples;
 mod glue;
 mod labels;
@@ -19,6 +20,7 @@ mod text;
 mod wikitext;
 
 pub use cache::Cache;
+pub use documents::Documents;
 pub use examples::{Columns, Examples};
 pub use glue::{Glue, split_table};
 pub use kiln_hub::{Error, Result, Vocabulary};

@@ -13,25 +13,45 @@ use parquet::schema::types::Type;
 /// The size of a piece, and so the limit on the length of a word. Lines have no limit.
 const PIECE_BYTES: usize = 4 << 20;
 
-pub(crate) fn is_parquet(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("parquet"))
+/// In lower case.
+pub(crate) fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
 /// Hands the file's text to `take` in order. Every line ends in `\n`, the last one too.
+/// A row of parquet's `text` column is a line; an empty or null one is a blank line.
 pub(crate) fn read_pieces(
+    path: &Path,
+    bar: &ProgressBar,
+    mut take: impl FnMut(String) -> Result<()>,
+) -> Result<()> {
+    let mut rest = String::new();
+    if extension(path) == "parquet" {
+        parquet_texts(path, "text", bar, |line| {
+            let line = with_plain_line_ends(line);
+            rest.extend([line.strip_suffix('\n').unwrap_or(&line), "\n"]);
+            if rest.len() >= PIECE_BYTES { take(std::mem::take(&mut rest)) } else { Ok(()) }
+        })?;
+    } else {
+        read_exactly(path, bar, |piece| {
+            rest = if piece.ends_with('\n') { "" } else { "\n" }.into();
+            take(piece)
+        })?;
+    }
+    take(rest)
+}
+
+/// Hands a text file to `take` in order, with plain line ends and nothing added. No piece is empty.
+pub(crate) fn read_exactly(
     path: &Path,
     bar: &ProgressBar,
     take: impl FnMut(String) -> Result<()>,
 ) -> Result<()> {
     let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
-    if is_parquet(path) {
-        read_parquet(file, path, bar, take)
-    } else {
-        read_text(files::decoded(bar.wrap_read(file)), path, PIECE_BYTES, take)
-    }
+    read_text(files::decoded(bar.wrap_read(file)), path, PIECE_BYTES, take)
 }
 
-fn with_plain_line_ends(text: &str) -> String {
+pub(crate) fn with_plain_line_ends(text: &str) -> String {
     if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into() }
 }
 
@@ -41,7 +61,7 @@ fn read_text(
     size: usize,
     mut take: impl FnMut(String) -> Result<()>,
 ) -> Result<()> {
-    let (mut bytes, mut lines, mut is_line_open) = (Vec::new(), 0, false);
+    let (mut bytes, mut lines) = (Vec::new(), 0);
     loop {
         let read = (&mut reader).take(size as u64).read_to_end(&mut bytes);
         let is_last = read.map_err(|cause| Error::reading(path, cause))? < size;
@@ -57,36 +77,35 @@ fn read_text(
                 size >> 20
             ),
         };
-        let mut piece = with_plain_line_ends(files::as_text(&bytes[..end], path, lines)?);
+        let piece = with_plain_line_ends(files::as_text(&bytes[..end], path, lines)?);
         lines += piece.bytes().filter(|&byte| byte == b'\n').count() as u64;
         if !piece.is_empty() {
-            is_line_open = !piece.ends_with('\n');
+            take(piece)?;
         }
         if is_last {
-            piece.extend(is_line_open.then_some('\n'));
-            return take(piece);
+            return Ok(());
         }
-        take(piece)?;
         bytes.drain(..end);
     }
 }
 
-/// A row of the `text` column is a line; an empty or null one is a blank line.
-fn read_parquet(
-    file: File,
+/// Hands each row of the column `name` to `take`. A null one is empty.
+pub(crate) fn parquet_texts(
     path: &Path,
+    name: &str,
     bar: &ProgressBar,
-    mut take: impl FnMut(String) -> Result<()>,
+    mut take: impl FnMut(&str) -> Result<()>,
 ) -> Result<()> {
+    let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
     let damaged = |cause| Error::damaged(path, cause);
     let reader = SerializedFileReader::new(file).map_err(damaged)?;
     let schema = reader.metadata().file_metadata().schema();
     let Some(column) =
-        schema.get_fields().iter().find(|field| field.name().eq_ignore_ascii_case("text"))
+        schema.get_fields().iter().find(|field| field.name().eq_ignore_ascii_case(name))
     else {
         let names: Vec<_> = schema.get_fields().iter().map(|field| field.name()).collect();
         refuse!(
-            "{} has the columns {names:?}. Name the one that holds the lines \"text\".",
+            "{} has the columns {names:?}. Name the one that holds the text {name:?}.",
             path.display()
         );
     };
@@ -95,29 +114,21 @@ fn read_parquet(
         .build()
         .map_err(damaged)?;
 
-    let mut piece = String::new();
     for group in 0..reader.num_row_groups() {
         let group = reader.get_row_group(group).map_err(damaged)?;
         for row in group.get_row_iter(Some(only_text.clone())).map_err(damaged)? {
             match row.map_err(damaged)?.get_column_iter().next() {
-                Some((_, Field::Str(line))) => {
-                    let line = with_plain_line_ends(line);
-                    piece.push_str(line.strip_suffix('\n').unwrap_or(&line));
-                }
-                Some((_, Field::Null)) => {}
+                Some((_, Field::Str(text))) => take(text)?,
+                Some((_, Field::Null)) => take("")?,
                 _ => refuse!(
                     "{}: the text column does not hold strings. Store it as UTF-8 text.",
                     path.display()
                 ),
             }
-            piece.push('\n');
-            if piece.len() >= PIECE_BYTES {
-                take(std::mem::take(&mut piece))?;
-            }
         }
         bar.inc(group.metadata().compressed_size() as u64);
     }
-    take(piece)
+    Ok(())
 }
 
 #[cfg(test)]
@@ -138,12 +149,8 @@ mod tests {
                 Ok(())
             })
             .unwrap();
-            let mut expected = with_plain_line_ends(&text);
-            if !expected.is_empty() && !expected.ends_with('\n') {
-                expected.push('\n');
-            }
-            prop_assert_eq!(pieces.concat(), expected);
-            prop_assert!(pieces.iter().all(|piece| !piece.ends_with(['a', 'é'])));
+            prop_assert_eq!(pieces.concat(), with_plain_line_ends(&text));
+            prop_assert!(pieces.iter().rev().skip(1).all(|piece| !piece.ends_with(['a', 'é'])));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use indicatif::ProgressBar;
 use kiln_hub::{Result, Tokenizer};
 
-use crate::read::read_pieces;
+use crate::read::{extension, read_pieces};
 use crate::wikitext::{Split, entries, split_files};
 use crate::{Columns, Examples};
 
@@ -17,7 +17,7 @@ pub fn subwords(files: &[PathBuf], columns: &Columns, tokenizer: &Tokenizer) -> 
     );
     let mut ids = Vec::new();
     for file in files {
-        let extension = file.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let extension = extension(file);
         // Parquet with a column `text` streams, and so has no limit on its size.
         if ["csv", "tsv", "json", "jsonl", "ndjson"].contains(&extension.as_str())
             || (extension == "parquet" && columns.text.is_some())
@@ -39,10 +39,16 @@ pub fn subwords(files: &[PathBuf], columns: &Columns, tokenizer: &Tokenizer) -> 
     Ok(ids)
 }
 
-/// The `.txt` and `.md` files in `folder`, by name, but for those of a validation or test split.
+/// The `.txt`, `.md`, `.jsonl` and `.parquet` files in `folder`, by name, but for those of a validation or test split.
 pub fn text_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let is_text = |name: &str| name.ends_with(".txt") || name.ends_with(".md");
-    let others = [split_files(folder, Split::Valid)?, split_files(folder, Split::Test)?].concat();
+    let is_text =
+        |name: &str| ["txt", "md", "jsonl", "parquet"].contains(&extension(name.as_ref()).as_str());
+    let mut others = Vec::new();
+    for split in [Split::Valid, Split::Test] {
+        others.extend(
+            split_files(folder, split)?.into_iter().chain(crate::split_table(folder, split, "")?),
+        );
+    }
     let files =
         entries(folder)?.into_iter().filter(|(name, path)| is_text(name) && !others.contains(path));
     Ok(files.map(|(_, path)| path).collect())

@@ -16,7 +16,7 @@ pub(crate) enum Ids {
 }
 
 impl Ids {
-    fn slice(&self) -> &[u32] {
+    pub(crate) fn slice(&self) -> &[u32] {
         match self {
             Self::Mapped { map, len } => bytemuck::cast_slice(&map[..4 * len]),
             Self::Owned(ids) => ids,

@@ -35,13 +35,17 @@ impl fmt::Display for Split {
     }
 }
 
-/// The word-level corpora of Merity et al. (2016).
+/// The corpora of Merity et al. (2016).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WikiText {
     /// 2 million training tokens.
     Two,
     /// 103 million training tokens.
     HundredAndThree,
+    /// The first with no word replaced by `<unk>`.
+    TwoRaw,
+    /// The second likewise.
+    HundredAndThreeRaw,
 }
 
 impl WikiText {
@@ -50,21 +54,30 @@ impl WikiText {
         match self {
             Self::Two => "wikitext-2",
             Self::HundredAndThree => "wikitext-103",
+            Self::TwoRaw => "wikitext-2-raw",
+            Self::HundredAndThreeRaw => "wikitext-103-raw",
         }
     }
 
     /// The hub's parquet files of `split`, downloaded unless they are cached.
     pub fn download(self, split: Split) -> Result<Vec<PathBuf>> {
-        let shards = if (self, split) == (Self::HundredAndThree, Split::Train) { 2 } else { 1 };
+        let shards = if matches!(self, Self::HundredAndThree | Self::HundredAndThreeRaw)
+            && split == Split::Train
+        {
+            2
+        } else {
+            1
+        };
         let repository = Repository::dataset(REPOSITORY, REVISION);
+        let ending = if self.name().ends_with("raw") { "raw" } else { "tokens" };
         let fetch = |shard| {
             let file = format!("{}-v1/{}", self.name(), shard_name(split, shard, shards));
             repository.required(&file)
         };
         (0..shards).map(fetch).collect::<Result<_>>().map_err(|cause| {
             Error::Failure(format!(
-                "{cause}\nTo use a copy of {}, pass data=FOLDER, where FOLDER holds wiki.train.tokens, \
-                 wiki.valid.tokens and wiki.test.tokens, or the hub's parquet files.",
+                "{cause}\nTo use a copy of {}, pass data=FOLDER, where FOLDER holds wiki.train.{ending}, \
+                 wiki.valid.{ending} and wiki.test.{ending}, or the hub's parquet files.",
                 self.name()
             ))
         })

@@ -48,6 +48,7 @@ fn folder(sandbox: &Sandbox, name: &str) -> Folder {
 
 /// kiln reads `ours`, and transformers `theirs`.
 fn assert_same_tokens(sandbox: &Sandbox, ours: &Folder, theirs: &str) {
+    ours.config().unwrap();
     let all = [texts(false), texts(true)].concat();
     let expected =
         python(sandbox, "encode", json!({ "tokenizer": theirs, "texts": all, "seq_len": SEQ_LEN }));

@@ -1,6 +1,7 @@
 //! The `kiln` command.
 
 mod commands;
+mod decoder;
 mod encoder;
 mod language_model;
 mod report;
@@ -25,11 +26,13 @@ const EXAMPLES: &str = "Examples:
   kiln train mrpc
   kiln train classify data=reviews.csv out=runs/reviews
   kiln predict runs/reviews new.csv
+  kiln train gpt2 data=notes.txt out=runs/notes
+  kiln generate runs/notes 'Dear diary,' temperature=0.8
   kiln resume runs/base
   kiln eval runs/base eval.mem_len=1000
   kiln recipes wt103 > mine.toml";
 
-/// Trains BERT, RoBERTa and Transformer-XL on any devices, with the same result on all of them.
+/// Trains BERT, RoBERTa, GPT-2 and Transformer-XL on any devices, with the same result on all of them.
 #[derive(Parser)]
 #[command(name = "kiln", version, after_help = EXAMPLES)]
 struct Arguments {
@@ -77,6 +80,16 @@ enum Command {
         #[arg(value_name = "KEY=VALUE")]
         changes: Vec<String>,
     },
+    /// Continue a text with GPT-2 or Transformer-XL
+    Generate {
+        /// A run's folder, a Hugging Face folder or a hub name
+        model: String,
+        /// The text to continue
+        prompt: String,
+        /// tokens= (100), temperature= (0: the likeliest token), top_k=, top_p=, seed=, devices=, precision=
+        #[arg(value_name = "KEY=VALUE")]
+        changes: Vec<String>,
+    },
     /// Try rising learning rates, and suggest one; no weights are saved
     LrFind {
         /// A name from `kiln recipes`, or a TOML file
@@ -105,6 +118,9 @@ fn execute(arguments: &Arguments) -> Result<Report> {
         Command::Resume { run, changes } => commands::resume(run, changes, dashboard),
         Command::Eval { subject, changes } => commands::eval(subject, changes),
         Command::Predict { model, file, changes } => commands::predict(model, file, changes),
+        Command::Generate { model, prompt, changes } => {
+            commands::generate(model, prompt, changes, !arguments.json)
+        }
         Command::LrFind { recipe, changes } => commands::lr_find(recipe, changes),
         Command::Recipes { recipe } => commands::recipes(recipe.as_deref()),
         Command::Devices { check: None } => commands::devices(),

@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Write};
 
 use kiln_hub::{Error, Result};
+use kiln_train::{Score, Totals};
 use serde_json::{Map, Value};
 
 #[derive(Default)]
@@ -15,6 +16,14 @@ pub struct Report {
 }
 
 impl Report {
+    /// With a field for each of `scores`, and the count of targets under `unit`.
+    pub fn of_scores(scores: &[Score], unit: &str, totals: &Totals) -> Self {
+        let mut report = Self::default();
+        scores.iter().for_each(|score| report.set(score.name, (score.of)(totals)));
+        report.set(unit, totals.targets);
+        report
+    }
+
     /// Adds a line to the text.
     pub fn say(&mut self, line: impl Into<String>) {
         self.lines.push(line.into());

@@ -1,5 +1,6 @@
 //! What the commands ask of each kind of model and its data.
 
+use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use burn::module::Module;
 use indicatif::{ProgressBar, ProgressStyle};
-use kiln_hub::{Result, note};
+use kiln_hub::{Result, note, refuse};
 use kiln_train::{Backend, Batches, Outcome, Placement, Run, Task, Team, Totals};
 
 use crate::report::Report;
@@ -54,6 +55,7 @@ macro_rules! for_family {
     ($family:expr, $function:ident($($argument:expr),*)) => {
         match $family {
             $crate::settings::Family::Words => $function::<$crate::language_model::LanguageModelling>($($argument),*),
+            $crate::settings::Family::Decoder => $function::<$crate::decoder::Decoding>($($argument),*),
             $crate::settings::Family::Encoder => $function::<$crate::encoder::Encoding>($($argument),*),
         }
     };
@@ -102,4 +104,37 @@ pub fn with_progress<M: Module>(
     });
     bar.finish_and_clear();
     totals.expect("nothing breaks this evaluation off")
+}
+
+/// The result of [`Task::fingerprints`].
+pub fn fingerprints(training: String, validation: Option<String>) -> BTreeMap<String, String> {
+    [("training".into(), training)]
+        .into_iter()
+        .chain(validation.map(|hash| ("validation".into(), hash)))
+        .collect()
+}
+
+/// Divides `len` of a `unit` into what is trained on, and what is held out for validation.
+pub fn hold_out(len: usize, unit: &str, seed: u64) -> Result<[Vec<u32>; 2]> {
+    if len < 2 {
+        refuse!(
+            "the data is one {unit}, so none can be held out for validation. Use more, or add valid=FILE or eval_every=0."
+        );
+    }
+    let parts = kiln_datasets::hold_out(len, seed);
+    note!(
+        "data: {} of {len} {unit}s are held out for validation; valid=FILE replaces them",
+        parts[1].len()
+    );
+    Ok(parts)
+}
+
+/// Refuses a change to one of the `keys` that decide what a run held out.
+pub fn check_held_out(changes: &Layer, keys: &[&str]) -> Result<()> {
+    match keys.iter().find(|key| changes.get(key).is_some()) {
+        Some(key) => refuse!(
+            "{key} would change the part of the data that was held out. To score other data, pass data=FILE."
+        ),
+        None => Ok(()),
+    }
 }

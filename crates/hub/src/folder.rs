@@ -3,7 +3,8 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
 
 use crate::{Error, Result, files, refuse};
 
@@ -72,6 +73,38 @@ impl Folder {
         self.file(name)?.map(read).transpose()
     }
 
+    /// `config.json` as an architecture that has passed `check`. A key of `fixed` may have no other
+    /// value, and `mend` may change the fields first.
+    pub fn architecture<T: DeserializeOwned>(
+        &self,
+        fixed: &[(&str, Value)],
+        mend: impl FnOnce(&mut Map<String, Value>) -> Result<()>,
+        check: fn(&T) -> Result<()>,
+    ) -> Result<T> {
+        let parse = |mut fields: Map<String, Value>| {
+            fields.retain(|_, value| !value.is_null());
+            for (key, supported) in fixed {
+                if let Some(value) = fields.get(*key).filter(|&value| value != supported) {
+                    refuse!(
+                        "{key} is {value}, and only {supported} is supported. Use a model that has it."
+                    );
+                }
+            }
+            mend(&mut fields)?;
+            // Field by field first, because serde's message does not say which one is wrong.
+            for (key, value) in &fields {
+                if let Err(cause) = T::deserialize(json!({ key: value })) {
+                    refuse!("{key}: {cause}. Correct it there.");
+                }
+            }
+            let config = T::deserialize(Value::Object(fields))
+                .map_err(|cause| Error::Input(cause.to_string()))?;
+            check(&config).map(|()| config)
+        };
+        parse(self.config()?)
+            .map_err(|error| error.reworded(|cause| format!("config.json of {self}: {cause}")))
+    }
+
     /// The contents of `config.json`.
     pub fn config(&self) -> Result<Map<String, Value>> {
         let Some(fields) = self.json("config.json")? else {
@@ -81,17 +114,6 @@ impl Folder {
         };
         Ok(fields)
     }
-}
-
-/// The fields of a `config.json` as a `T`, or the one that is wrong.
-pub fn parse_config<T: serde::de::DeserializeOwned>(fields: Map<String, Value>) -> Result<T> {
-    // Field by field first, because serde's message does not say which one is wrong.
-    for (key, value) in &fields {
-        if let Err(cause) = T::deserialize(serde_json::json!({ key: value })) {
-            refuse!("{key}: {cause}. Correct it there.");
-        }
-    }
-    T::deserialize(Value::Object(fields)).map_err(|cause| Error::Input(cause.to_string()))
 }
 
 /// `name` or `owner/name`, in the characters that the hub allows.

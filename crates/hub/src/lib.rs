@@ -9,6 +9,7 @@ mod download;
 mod error;
 pub mod files;
 mod folder;
+pub mod limits;
 mod note;
 mod pickle;
 #[cfg(feature = "tokenizer")]
@@ -19,7 +20,7 @@ mod weights;
 #[cfg(feature = "download")]
 pub use download::Repository;
 pub use error::{Error, Result};
-pub use folder::{Folder, parse_config};
+pub use folder::Folder;
 #[cfg(feature = "tokenizer")]
 pub use tokenizer::{Encoded, Tokenizer};
 pub use vocabulary::{END_OF_LINE, UNKNOWN, Vocabulary};

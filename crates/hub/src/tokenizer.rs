@@ -10,8 +10,9 @@ use crate::{Error, Folder, Result, files, refuse};
 /// Texts that are tokenized at once. The library's own results are ten times the size of ours.
 const CHUNK: usize = 4096;
 
-/// The keys of `tokenizer_config.json` for special tokens, with BERT's and RoBERTa's defaults.
-const SPECIAL: [(&str, &str, &str); 5] = [
+/// The keys of `tokenizer_config.json` for special tokens, each with its usual two spellings.
+const SPECIAL: [(&str, &str, &str); 6] = [
+    ("eos_token", "<|endoftext|>", "</s>"),
     ("cls_token", "[CLS]", "<s>"),
     ("sep_token", "[SEP]", "</s>"),
     ("mask_token", "[MASK]", "<mask>"),
@@ -97,6 +98,45 @@ impl Tokenizer {
                 }
             });
         Ok([start?, end?, mask?])
+    }
+
+    /// The id that parts documents.
+    pub fn end_of_text(&self) -> Result<u32> {
+        match self.special("eos_token") {
+            Some((_, id)) => Ok(id),
+            None => refuse!(
+                "the tokenizer has no eos_token. Use GPT-2's, or name one in tokenizer_config.json."
+            ),
+        }
+    }
+
+    /// All that decides the ids, if no token spans a word's end and the white space after it. A text
+    /// can then be cut there, and tokenized in parts.
+    pub fn description_if_cut_at_spaces(&self) -> Result<String> {
+        let splitter = json!(self.inner.get_pre_tokenizer());
+        let is_plain = splitter["type"] == "ByteLevel"
+            && splitter["add_prefix_space"] == false
+            && splitter["use_regex"] == true;
+        let added = self.inner.get_added_tokens_decoder();
+        let spans = added
+            .values()
+            .any(|token| token.rstrip || token.content.trim_start().contains(char::is_whitespace));
+        if !is_plain || spans || self.inner.get_normalizer().is_some() {
+            refuse!(
+                "the tokenizer is not byte-level BPE as GPT-2 has it: with no normaliser, no add_prefix_space and no added token that takes in spaces. Use one that is."
+            );
+        }
+        self.inner.to_string(false).map_err(failed)
+    }
+
+    /// The ids of `text`, with no special tokens.
+    pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, false).map_err(failed)?.get_ids().into())
+    }
+
+    /// The text of `ids`.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, false).map_err(failed)
     }
 
     /// The id that stands for padding.
@@ -208,7 +248,7 @@ fn apply(settings: &mut Map<String, Value>, description: &mut Value) {
     }
 }
 
-/// What `tokenizer.json` would say of BERT's or RoBERTa's older files.
+/// What `tokenizer.json` would say of the older files.
 fn describe(folder: &Folder, settings: &Map<String, Value>) -> Result<Value> {
     let special = |vocabulary: &Map<String, Value>, key: &str, default: &str| {
         let name = name_of(settings, key).unwrap_or(default);
@@ -243,11 +283,14 @@ fn describe(folder: &Folder, settings: &Map<String, Value>) -> Result<Value> {
     let merges = files::read_text(&merges)?;
     let merges: Vec<_> =
         merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
-    let (cls, sep) = (special(&words, "cls_token", "<s>")?, special(&words, "sep_token", "</s>")?);
+    // GPT-2 has the same files, and neither of these.
+    let ends =
+        special(&words, "cls_token", "<s>").ok().zip(special(&words, "sep_token", "</s>").ok());
+    let ends = ends.map(|(cls, sep)| json!({ "type": "RobertaProcessing", "cls": cls, "sep": sep, "trim_offsets": true, "add_prefix_space": false }));
     let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true });
     Ok(json!({
         "pre_tokenizer": bytes,
-        "post_processor": { "type": "RobertaProcessing", "cls": cls, "sep": sep, "trim_offsets": true, "add_prefix_space": false },
+        "post_processor": ends,
         "decoder": bytes,
         "model": { "type": "BPE", "vocab": words, "merges": merges },
     }))

@@ -89,6 +89,18 @@ impl Weights {
         }
     }
 
+    /// Refuses weights that have a tensor of one of these `names`, which are of the layer after the
+    /// last. `key` is the setting that says there are so many `layers`.
+    pub fn check_depth(&self, names: &[String], key: &str, layers: usize) -> Result<()> {
+        if names.iter().any(|name| self.shape(name).is_some()) {
+            refuse!(
+                "{} has more layers than {key}, which is {layers}. Use the architecture that it was saved with.",
+                self.path.display()
+            );
+        }
+        Ok(())
+    }
+
     /// A model's parameter, which has `shape` and is stored under the first of `names` that is there.
     /// Returns that name too.
     pub fn parameter<'a>(

@@ -3,6 +3,7 @@
 use std::ops::Deref;
 
 use burn::backend::flex::FlexTensor;
+use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
 use crate::cpu::node::{Values, values_of};
@@ -21,6 +22,19 @@ impl HostValues {
         } else {
             Values(FlexTensor::from_data(flat.into_data()))
         })
+    }
+
+    /// The shape and values of each parameter of `model`, in the order in which it visits them.
+    pub fn of_parameters(model: &impl Module) -> Vec<(Vec<usize>, Self)> {
+        struct Read(Vec<(Vec<usize>, HostValues)>);
+        impl ModuleVisitor for Read {
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                self.0.push((param.val().dims().into(), HostValues::of(param.val())));
+            }
+        }
+        let mut read = Read(Vec::new());
+        model.visit(&mut read);
+        read.0
     }
 
     /// The values as a flat tensor on `device`.

@@ -26,8 +26,11 @@ pub mod optimizer;
 mod packed_attention;
 mod pass;
 pub mod random;
+mod recompute;
 mod regroup;
 mod relative_attention;
+pub mod sampling;
+mod sum;
 mod weights;
 
 pub use activation::Activation;
@@ -43,4 +46,5 @@ pub use packed_attention::Attention;
 pub use pass::{Pass, Precision};
 pub use regroup::regroup;
 pub use relative_attention::RelativeAttention;
-pub use weights::{Slot, Weight, WeightStore, flat_values, map_flat};
+pub use sum::add;
+pub use weights::{Slot, Weight, WeightStore, flat_values, map_flat, parameter};

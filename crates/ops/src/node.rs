@@ -29,6 +29,11 @@ pub(crate) trait Target: Backend {
 
     fn values(tensor: FloatTensor<Self>) -> Self::Values;
 
+    fn tensor(values: Self::Values) -> FloatTensor<Self>;
+
+    /// f32 as bf16, or bf16 as f32.
+    fn in_other_precision(values: Self::Values) -> FloatTensor<Self>;
+
     /// `None` for a tensor of another backend.
     fn from_kind(kind: DispatchTensorKind) -> Option<BackendTensor<Self>>;
 
@@ -109,6 +114,7 @@ impl<'a, B: Target> Node<'a, B> {
         let DispatchTensor { kind, autodiff } = tensor.into_dispatch();
         self.context = self.context.merge(autodiff);
         let (values, tracked) = open::<B>(kind);
+        let tracked = tracked.filter(|_| !self.pass.is_forgetful);
         let port = Port { index: self.inputs.len(), is_tracked: tracked.is_some() };
         self.inputs.push(tracked);
         (B::values(values), port)
@@ -125,7 +131,7 @@ impl<'a, B: Target> Node<'a, B> {
         output: FloatTensor<B>,
         backward: impl FnOnce(B::Values, &mut Outgoing<B>) + Send + 'static,
     ) -> Tensor<D> {
-        if self.context == DispatchAutodiffContext::Disabled {
+        if self.context == DispatchAutodiffContext::Disabled || self.pass.is_forgetful {
             return constant::<B, D>(output);
         }
         assert!(self.inputs.len() <= INPUTS);

@@ -6,6 +6,7 @@ use burn::backend::DispatchDevice;
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::node::Registered;
+use crate::recompute::Tape;
 use crate::{Rows, WeightStore, random};
 
 /// The type of activations and of the operands of products. Weights and sums stay f32.
@@ -36,6 +37,9 @@ pub struct Pass {
     step_key: Option<u32>,
     pub(crate) store: Option<Arc<WeightStore>>,
     pub(crate) registered: Arc<Registered>,
+    pub(crate) tape: Option<Arc<Tape>>,
+    /// Whether kernels leave no trace for a backward pass.
+    pub(crate) is_forgetful: bool,
 }
 
 impl Pass {
@@ -47,6 +51,8 @@ impl Pass {
             step_key: None,
             store: None,
             registered: Arc::default(),
+            tape: None,
+            is_forgetful: false,
         }
     }
 
@@ -63,6 +69,12 @@ impl Pass {
     /// Runs each operation's reference, even where it has a kernel.
     pub fn with_references(self) -> Self {
         Self { references_only: true, ..self }
+    }
+
+    /// Keeps only the input of each [`layer`](Self::layer), for a third more work. The backward pass
+    /// is then [`Self::backward`].
+    pub fn with_recomputation(self) -> Self {
+        Self { tape: Some(Arc::default()), ..self }
     }
 
     /// Keeps packed weights in `store`, and lets kernels add gradients straight into it.
@@ -87,11 +99,6 @@ impl Pass {
     #[cfg(feature = "gpu")]
     pub(crate) fn uses_gpu_kernels(&self, device: &Device) -> bool {
         !self.references_only && crate::gpu::has_kernels(device)
-    }
-
-    /// `tensor` as an activation of this pass.
-    pub fn cast<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
-        cast(tensor, self.precision.dtype())
     }
 }
 

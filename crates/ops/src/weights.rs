@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::{DType, Device, Gradients, Shape, Tensor};
+use burn::tensor::{DType, Device, Gradients, Shape, Tensor, TensorData};
 
 use crate::cpu::parameter::PackedCopies;
 use crate::optimizer::add_into;
@@ -171,4 +171,16 @@ pub fn map_flat<M: Module>(model: M, change: impl FnMut(usize, &mut Tensor<1>)) 
         }
     }
     model.map(&mut Flat(0, change))
+}
+
+/// A trainable f32 parameter with these `values`.
+pub fn parameter<const D: usize>(
+    values: Vec<f32>,
+    shape: &[usize],
+    device: &Device,
+) -> Param<Tensor<D>> {
+    Param::from_tensor(Tensor::from_data(
+        TensorData::new(values, shape.to_vec()),
+        (device, DType::F32),
+    ))
 }

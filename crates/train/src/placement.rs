@@ -27,6 +27,7 @@ pub struct Placement {
     shares: Vec<f64>,
     micro_batch: Option<usize>,
     precision: Precision,
+    pub(crate) recomputes: bool,
 }
 
 impl Placement {
@@ -54,7 +55,12 @@ impl Placement {
         if micro_batch == Some(0) {
             refuse!("micro_batch is 0. Set it to 1 or more.");
         }
-        Ok(Self { devices, shares, micro_batch, precision })
+        Ok(Self { devices, shares, micro_batch, precision, recomputes: false })
+    }
+
+    /// With `recomputes`, training keeps one layer's activations at a time, and computes each layer twice.
+    pub fn with_recomputation(self, recomputes: bool) -> Self {
+        Self { recomputes, ..self }
     }
 
     /// The devices, one for each replica.
@@ -89,7 +95,9 @@ impl Placement {
                 (weights, "a smaller model (arch.*)"),
                 (
                     footprint.bytes.saturating_mul(in_a_pass),
-                    if in_a_pass > 1 {
+                    if in_a_pass == 1 && purpose == Purpose::Training && !self.recomputes {
+                        "recompute=true, or a lower seq_len"
+                    } else if in_a_pass > 1 {
                         "a lower micro_batch"
                     } else {
                         if footprint.carried_bytes > 0 {

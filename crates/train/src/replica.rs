@@ -102,7 +102,9 @@ impl<M: Module> Replica<M> {
             let before = carried.remove(&examples.start).unwrap_or_default();
             let losses = batches.losses(&model, index, examples.clone(), before, &pass);
             if learn {
-                self.store.collect(&model, losses.per_target.clone().sum().backward());
+                pass.backward(losses.per_target.clone(), |gradients| {
+                    self.store.collect(&model, gradients)
+                });
             }
             carried.insert(examples.start, losses.carried);
             pending.tokens += losses.tokens;

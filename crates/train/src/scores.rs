@@ -10,6 +10,9 @@ const fn higher(name: &'static str, of: fn(&Totals) -> f64) -> Score {
 pub const PERPLEXITY: Score =
     Score { name: "perplexity", higher_is_better: false, of: |totals| totals.mean_loss().exp() };
 
+/// A language model's scores.
+pub const LANGUAGE: [Score; 2] = [Score::LOSS, PERPLEXITY];
+
 /// The share of examples whose highest output is their label.
 pub const ACCURACY: Score = higher("accuracy", |totals| {
     classes(totals).iter().map(|class| class.both).sum::<f64>() / totals.targets as f64

@@ -33,6 +33,14 @@ pub struct Footprint {
     pub carried_bytes: u64,
 }
 
+impl Footprint {
+    /// The values that a GPU's packed attention keeps of a sequence of `len` tokens: each head's
+    /// queries, keys and values, padded to whole tiles.
+    pub fn split_heads(len: f64, width: f64, heads: f64, on_gpu: bool) -> f64 {
+        if on_gpu { 3.0 * (len + 64.0) * (width + 15.0 * heads) } else { 0.0 }
+    }
+}
+
 /// A sequence of batches, each a pure function of its index.
 pub trait Batches<M>: Send + Sync {
     /// The batches in one pass over the data. Training asks for indices beyond it in later epochs.

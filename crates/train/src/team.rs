@@ -110,7 +110,10 @@ impl<M: Module> Team<M> {
     ) -> Vec<Pending> {
         let (parts, pass) =
             (self.parts(batches, index), pass.with_precision(self.placement.precision()));
+        let recomputes = learn && self.placement.recomputes;
         self.each(|at, replica| {
+            // Each replica records its own layers.
+            let pass = if recomputes { pass.clone().with_recomputation() } else { pass.clone() };
             replica.run(batches, index, parts[at].iter().cloned(), &pass, learn)
         })
     }

@@ -28,6 +28,13 @@ pub struct Outcome {
     pub tokens_per_second: Option<f64>,
 }
 
+impl Outcome {
+    /// The step of the weights in `model/`.
+    pub fn exported_step(&self) -> usize {
+        self.best.as_ref().map_or(self.step, |best| best.step)
+    }
+}
+
 /// Trains `team` from `checkpoint`, or from the start, to the end of `plan`. SIGINT, SIGTERM and
 /// SIGHUP stop it after a checkpoint. `dashboard` asks for burn's dashboard, if the output is a
 /// terminal.

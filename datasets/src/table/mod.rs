@@ -49,7 +49,7 @@ impl Table {
         if bytes > LARGEST_FILE {
             refuse!("{} is over the limit of 8 GiB for a table. Use a part of it.", path.display());
         }
-        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let extension = crate::read::extension(path);
         let (counts, rows) = match extension.as_str() {
             "parquet" => ("row", records::parquet(path, choose)?),
             "xls" | "xlsx" | "ods" => {

@@ -1,12 +1,8 @@
 //! The architecture, under the names and with the defaults of Hugging Face's `BertConfig`.
 
-use kiln_hub::{Encoded, Folder, Result, parse_config, refuse};
+use kiln_hub::{Encoded, Folder, Result, limits, refuse};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-
-const MOST_PARAMETERS: u128 = 20_000_000_000;
-const MOST_LAYERS: usize = 1000;
-const LARGEST_SIZE: usize = 1 << 25;
 
 /// The models differ in their tensors' names and in how they number positions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,50 +89,34 @@ impl Default for Config {
 impl Config {
     /// The folder's `config.json`, checked.
     pub fn of(folder: &Folder) -> Result<Self> {
-        let parse = |mut fields: serde_json::Map<String, serde_json::Value>| {
-            fields.retain(|_, value| !value.is_null());
+        let fixed = [("position_embedding_type", json!("absolute")), ("is_decoder", json!(false))];
+        let mend = |fields: &mut serde_json::Map<String, serde_json::Value>| {
             let kind = fields.get("model_type").cloned().unwrap_or(json!("bert"));
             let Ok(family) = Family::deserialize(&kind) else {
                 refuse!("model_type is {kind}. Use a model of type bert, roberta or xlm-roberta.");
             };
-            for (key, supported) in
-                [("position_embedding_type", json!("absolute")), ("is_decoder", json!(false))]
-            {
-                if let Some(value) = fields.get(key).filter(|&value| *value != supported) {
-                    refuse!(
-                        "{key} is {value}, and only {supported} is supported. Use a model that has it."
-                    );
-                }
-            }
             fields.entry("pad_token_id").or_insert(u32::from(family != Family::Bert).into());
-            let config: Self = parse_config(fields)?;
-            config.check().map(|()| config)
+            Ok(())
         };
-        parse(folder.config()?)
-            .map_err(|error| error.reworded(|cause| format!("config.json of {folder}: {cause}")))
+        folder.architecture(&fixed, mend, Self::check)
     }
 
     /// Refuses an architecture that cannot be built.
     pub fn check(&self) -> Result<()> {
-        let sizes = [
-            ("vocab_size", self.vocab_size, 1, LARGEST_SIZE),
-            ("hidden_size", self.hidden_size, 1, LARGEST_SIZE),
-            ("num_hidden_layers", self.num_hidden_layers, 1, MOST_LAYERS),
-            ("num_attention_heads", self.num_attention_heads, 1, LARGEST_SIZE),
-            ("intermediate_size", self.intermediate_size, 1, LARGEST_SIZE),
-            (
-                "max_position_embeddings",
-                self.max_position_embeddings,
-                self.first_position() + 3,
-                LARGEST_SIZE,
-            ),
-            ("type_vocab_size", self.type_vocab_size, 1, 256),
-        ];
-        for (key, size, least, most) in sizes {
-            if !(least..=most).contains(&size) {
-                refuse!("{key} is {size}. Set it to between {least} and {most}.");
-            }
-        }
+        limits::check_layers("num_hidden_layers", self.num_hidden_layers)?;
+        limits::check_sizes(&[
+            ("vocab_size", self.vocab_size),
+            ("hidden_size", self.hidden_size),
+            ("num_attention_heads", self.num_attention_heads),
+            ("intermediate_size", self.intermediate_size),
+        ])?;
+        limits::check_count(
+            "max_position_embeddings",
+            self.max_position_embeddings,
+            self.first_position() + 3,
+            1 << 25,
+        )?;
+        limits::check_count("type_vocab_size", self.type_vocab_size, 1, 256)?;
         if !self.hidden_size.is_multiple_of(self.num_attention_heads) {
             refuse!(
                 "num_attention_heads is {}. Make it divide hidden_size, {}.",
@@ -144,23 +124,13 @@ impl Config {
                 self.hidden_size
             );
         }
-        for (key, value) in [
+        limits::check_rates(&[
             ("hidden_dropout_prob", self.hidden_dropout_prob),
             ("attention_probs_dropout_prob", self.attention_probs_dropout_prob),
             ("classifier_dropout", self.classifier_dropout.unwrap_or(0.0)),
             ("layer_norm_eps", self.layer_norm_eps),
-        ] {
-            if !(0.0..1.0).contains(&value) {
-                refuse!("{key} is {value}. Set it to at least 0 and below 1.");
-            }
-        }
-        if self.parameters() > MOST_PARAMETERS {
-            refuse!(
-                "these sizes make {} parameters, over the limit of {MOST_PARAMETERS}. Lower them.",
-                self.parameters()
-            );
-        }
-        Ok(())
+        ])?;
+        limits::check_parameters(self.parameters())
     }
 
     /// The parameters of the encoder, without a head.

@@ -4,7 +4,7 @@ use burn::module::{Module, Param};
 use burn::tensor::{DType, Tensor};
 use kiln_hub::{Encoded, Result, refuse};
 use kiln_ops::{
-    Activation, Attention, Classes, HostValues, LayerNorm, Linear, Pass, Precision, Rows,
+    Activation, Attention, Classes, HostValues, LayerNorm, Linear, Pass, Precision, Rows, add,
     embedding, linear_cross_entropy, scale_and_drop, select_rows,
 };
 
@@ -117,46 +117,51 @@ impl Bert {
     /// The hidden states of the rows `wanted`, `[wanted, d]`. After the last attention, no other
     /// row is computed.
     pub fn encode(&self, sequences: &Sequences, wanted: &[u32], pass: &Pass) -> Tensor<2> {
-        let Config { hidden_dropout_prob: rate, hidden_act, .. } = self.config;
-        let mut rows = pass.rows(sequences.places.iter().copied());
+        let Config { hidden_dropout_prob: rate, hidden_act, num_attention_heads: heads, .. } =
+            self.config;
+        let rows = pass.rows(sequences.places.iter().copied());
         let padding = self.config.pad_token_id;
         let words = look_up(&self.tables[0], &sequences.ids, Some(padding), pass);
         let padding = (self.config.model_type != Family::Bert).then_some(padding);
         let positions = look_up(&self.tables[1], &sequences.positions, padding, pass);
         let types = embedding(&self.tables[2], &sequences.types, pass);
-        let x = self.embedding_norm.add_and_norm(words, positions + types, None, pass);
+        let x = self.embedding_norm.add_and_norm(words, add(positions, types, pass), None, pass);
         let mut x = scale_and_drop(x, 1.0, rows.dropout(Site::Embedding.number(0), rate), pass);
 
-        for (index, layer) in self.layers.iter().enumerate() {
-            let attention = Attention {
-                heads: self.config.num_attention_heads,
-                starts: &sequences.starts,
-                dropout: rows.dropout(
-                    Site::AttentionWeights.number(index),
-                    self.config.attention_probs_dropout_prob,
-                ),
-            };
-            let mut attended = attention.apply(layer.qkv.linear().apply(x.clone(), pass), pass);
-            if index + 1 == self.layers.len() {
-                (x, attended) = (select_rows(x, wanted, pass), select_rows(attended, wanted, pass));
-                rows = Self::rows(sequences, wanted, pass);
-            }
-            let dropout = |site: Site| rows.dropout(site.number(index), rate);
-            let attended = layer.output.linear().apply(attended, pass);
-            x = layer.attention_norm.add_and_norm(
-                x,
-                attended,
-                dropout(Site::AttentionOutput),
-                pass,
+        for (index, layer) in self.layers.iter().cloned().enumerate() {
+            let wanted = (index + 1 == self.layers.len()).then(|| wanted.to_vec());
+            let kept =
+                wanted.as_ref().map_or(rows.clone(), |wanted| Self::rows(sequences, wanted, pass));
+            let dropout = rows.dropout(
+                Site::AttentionWeights.number(index),
+                self.config.attention_probs_dropout_prob,
             );
-            let expanded = layer.expand.activated(x.clone(), hidden_act, pass);
-            let contracted = layer.contract.linear().apply(expanded, pass);
-            x = layer.feed_forward_norm.add_and_norm(
-                x,
-                contracted,
-                dropout(Site::Contracted),
-                pass,
-            );
+            let starts = sequences.starts.clone();
+            x = pass.layer(x, move |mut x, pass| {
+                let attention = Attention {
+                    heads,
+                    starts: &starts,
+                    is_causal: false,
+                    memory: None,
+                    dropout: dropout.clone(),
+                };
+                let mut attended = attention.apply(layer.qkv.linear().apply(x.clone(), pass), pass);
+                if let Some(wanted) = &wanted {
+                    (x, attended) =
+                        (select_rows(x, wanted, pass), select_rows(attended, wanted, pass));
+                }
+                let dropout = |site: Site| kept.dropout(site.number(index), rate);
+                let attended = layer.output.linear().apply(attended, pass);
+                let x = layer.attention_norm.add_and_norm(
+                    x,
+                    attended,
+                    dropout(Site::AttentionOutput),
+                    pass,
+                );
+                let expanded = layer.expand.activated(x.clone(), hidden_act, pass);
+                let contracted = layer.contract.linear().apply(expanded, pass);
+                layer.feed_forward_norm.add_and_norm(x, contracted, dropout(Site::Contracted), pass)
+            });
         }
         x
     }

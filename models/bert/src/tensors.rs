@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use burn::module::{Param, ParamId};
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn::tensor::{Device, Tensor};
 use kiln_hub::{Folder, NamedTensor, Result, Tokenizer, Weights, refuse, write_model};
-use kiln_ops::{HostValues, LayerNorm, flat_values, random};
+use kiln_ops::{HostValues, LayerNorm, flat_values, parameter, random};
 use serde_json::json;
 
 use crate::model::{Decoder, Dense, Layer};
@@ -67,21 +67,15 @@ impl Bert {
     ) -> Result<(Self, Vec<String>)> {
         let (weights, layers) = (Weights::of(folder)?, config.num_hidden_layers);
         let beyond = format!("{}.encoder.layer.{layers}.output.dense.weight", prefix(config));
-        if spellings(&beyond).iter().any(|name| weights.shape(name).is_some()) {
-            refuse!(
-                "{} has more layers than num_hidden_layers, which is {layers}. Use the architecture that it was saved with.",
-                weights.path().display()
-            );
-        }
+        weights.check_depth(&spellings(&beyond), "num_hidden_layers", layers)?;
         Builder::build(config, head, Some(&weights), seed, keeps_outputs, device)
     }
 
     /// Writes a folder that transformers loads, with its tokenizer.
     pub fn save(&self, folder: &Path, tokenizer: &Tokenizer) -> Result<()> {
-        let values: Vec<_> =
-            flat_values(self).into_iter().map(|(_, tensor)| HostValues::of(tensor)).collect();
+        let values = HostValues::of_parameters(self);
         let mut tensors = Vec::new();
-        for (Stored { names, shape }, values) in self.layout.iter().zip(&values) {
+        for (Stored { names, shape }, (_, values)) in self.layout.iter().zip(&values) {
             let parts = names.iter().zip(values.chunks(values.len() / names.len()));
             tensors.extend(parts.map(|(name, values)| NamedTensor {
                 name: name.clone(),
@@ -252,10 +246,7 @@ impl<'a> Builder<'a> {
         }
         let mut stacked = shape;
         stacked[0] *= names.len();
-        let param = Param::from_tensor(Tensor::from_data(
-            TensorData::new(values, stacked),
-            (self.device, DType::F32),
-        ));
+        let param = parameter(values, &stacked, self.device);
         self.made.insert(param.id, Stored { names, shape: shape.into() });
         Ok(param)
     }

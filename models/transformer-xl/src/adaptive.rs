@@ -5,7 +5,9 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::{DType, IndexingUpdateOp, Tensor, TensorData};
-use kiln_ops::{Classes, Linear, Pass, Weight, embedding, linear_cross_entropy, select_rows};
+use kiln_ops::{
+    Classes, HostValues, Linear, Pass, Weight, embedding, linear_cross_entropy, select_rows,
+};
 
 use crate::Config;
 
@@ -98,11 +100,7 @@ impl AdaptiveWords {
         }
 
         let (x, words) = self.output_layer(0, hidden.clone(), config, pass);
-        let tail_columns = self
-            .tail_columns
-            .iter()
-            .map(|(weight, bias)| Classes { weight: weight.into(), bias: bias.into() });
-        let head: Vec<_> = [words].into_iter().chain(tail_columns).collect();
+        let head: Vec<_> = [words].into_iter().chain(self.tail_classes()).collect();
         let mut losses = linear_cross_entropy(x, &head, &columns, pass);
         for (tail, members) in tails() {
             let (x, words) = self.output_layer(
@@ -117,6 +115,39 @@ impl AdaptiveWords {
             losses = losses.select_assign(0, rows, in_tail, IndexingUpdateOp::Add);
         }
         losses
+    }
+
+    /// Every word's log-probability after one `hidden` state, `[1, d]`.
+    pub(crate) fn log_probabilities(
+        &self,
+        hidden: Tensor<2>,
+        config: &Config,
+        pass: &Pass,
+    ) -> Vec<f32> {
+        let logits = |x: Tensor<2>, Classes { weight, bias }: Classes| {
+            HostValues::of(Linear::new(weight).bias(bias).apply(x, pass)).to_vec()
+        };
+        let normalised = |logits: Vec<f32>, total: f32| {
+            let most = logits.iter().copied().fold(f32::MIN, f32::max);
+            let sum =
+                logits.iter().map(|logit| f64::from(logit - most).exp()).sum::<f64>().ln() as f32;
+            logits.into_iter().map(move |logit| logit - most - sum + total)
+        };
+        let (x, words) = self.output_layer(0, hidden.clone(), config, pass);
+        let mut head = logits(x.clone(), words);
+        head.extend(self.tail_classes().into_iter().flat_map(|tails| logits(x.clone(), tails)));
+        let mut all: Vec<_> = normalised(head, 0.0).collect();
+        for (tail, total) in (1..).zip(all.split_off(config.cluster(0).len())) {
+            let (x, words) = self.output_layer(tail, hidden.clone(), config, pass);
+            all.extend(normalised(logits(x, words), total));
+        }
+        all
+    }
+
+    fn tail_classes(&self) -> Option<Classes<'_>> {
+        self.tail_columns
+            .as_ref()
+            .map(|(weight, bias)| Classes { weight: weight.into(), bias: bias.into() })
     }
 
     /// `hidden` in a cluster's width, and the cluster's words as classes.

@@ -2,16 +2,13 @@
 
 use std::ops::Range;
 
-use kiln_hub::{Folder, Result, parse_config, refuse};
+use kiln_hub::{Folder, Result, limits, refuse};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::Reach;
 
 const MODEL_TYPE: &str = "transfo-xl";
-const MOST_PARAMETERS: u128 = 20_000_000_000;
-const MOST_LAYERS: usize = 1000;
-const LARGEST_SIZE: usize = 1 << 25;
 
 /// The sizes and options of a model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -92,19 +89,12 @@ impl Default for Config {
 impl Config {
     /// The folder's `config.json`, checked.
     pub fn of(folder: &Folder) -> Result<Self> {
-        let parse = |mut fields: serde_json::Map<String, Value>| {
-            let fixed = [
-                ("model_type", json!(MODEL_TYPE)),
-                ("attn_type", json!(0)),
-                ("pre_lnorm", json!(false)),
-            ];
-            for (key, supported) in fixed {
-                if let Some(value) = fields.get(key).filter(|&value| *value != supported) {
-                    refuse!(
-                        "{key} is {value}, and only {supported} is supported. Use a model that has it."
-                    );
-                }
-            }
+        let fixed = [
+            ("model_type", json!(MODEL_TYPE)),
+            ("attn_type", json!(0)),
+            ("pre_lnorm", json!(false)),
+        ];
+        let mend = |fields: &mut serde_json::Map<String, Value>| {
             if fields
                 .get("sample_softmax")
                 .and_then(Value::as_i64)
@@ -115,11 +105,9 @@ impl Config {
             if let Some(tied) = fields.remove("tie_weight") {
                 fields.entry("tie_word_embeddings").or_insert(tied);
             }
-            let config: Self = parse_config(fields)?;
-            config.check().map(|()| config)
+            Ok(())
         };
-        parse(folder.config()?)
-            .map_err(|error| error.reworded(|cause| format!("config.json of {folder}: {cause}")))
+        folder.architecture(&fixed, mend, Self::check)
     }
 
     /// The contents of a `config.json` that transformers reads.
@@ -141,21 +129,16 @@ impl Config {
 
     /// Refuses an architecture that cannot be built.
     pub fn check(&self) -> Result<()> {
-        let sizes = [
-            ("vocab_size", self.vocab_size, LARGEST_SIZE),
-            ("div_val", self.div_val, LARGEST_SIZE),
-            ("n_layer", self.n_layer, MOST_LAYERS),
-            ("d_model", self.d_model, LARGEST_SIZE),
-            ("d_embed", self.d_embed, LARGEST_SIZE),
-            ("n_head", self.n_head, LARGEST_SIZE),
-            ("d_head", self.d_head, LARGEST_SIZE),
-            ("d_inner", self.d_inner, LARGEST_SIZE),
-        ];
-        for (key, size, most) in sizes {
-            if !(1..=most).contains(&size) {
-                refuse!("{key} is {size}. Set it to between 1 and {most}.");
-            }
-        }
+        limits::check_layers("n_layer", self.n_layer)?;
+        limits::check_sizes(&[
+            ("vocab_size", self.vocab_size),
+            ("div_val", self.div_val),
+            ("d_model", self.d_model),
+            ("d_embed", self.d_embed),
+            ("n_head", self.n_head),
+            ("d_head", self.d_head),
+            ("d_inner", self.d_inner),
+        ])?;
         if !self.d_model.is_multiple_of(2) {
             refuse!(
                 "d_model is {}, and positions are sines and cosines in halves. Make it even.",
@@ -176,22 +159,12 @@ impl Config {
                 self.d_embed
             );
         }
-        for (key, value) in [
+        limits::check_rates(&[
             ("dropout", self.dropout),
             ("dropatt", self.dropatt),
             ("layer_norm_epsilon", self.layer_norm_epsilon),
-        ] {
-            if !(0.0..1.0).contains(&value) {
-                refuse!("{key} is {value}. Set it to at least 0 and below 1.");
-            }
-        }
-        if self.parameters() > MOST_PARAMETERS {
-            refuse!(
-                "these sizes make {} parameters, over the limit of {MOST_PARAMETERS}. Lower them.",
-                self.parameters()
-            );
-        }
-        Ok(())
+        ])?;
+        limits::check_parameters(self.parameters())
     }
 
     /// The number of parameters, tied ones counted once.

@@ -8,6 +8,7 @@ mod config;
 mod memory;
 mod model;
 mod positions;
+mod reader;
 mod tensors;
 
 pub use config::Config;

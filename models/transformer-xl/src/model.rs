@@ -94,73 +94,45 @@ impl TransformerXl {
             !ids.is_empty() && ids.len().is_multiple_of(lanes.len()),
             "ids are [lanes, length]"
         );
-        let Config { d_model: d, n_head: heads, d_head, dropout: rate, dropatt, .. } = self.config;
-        let (length, width) = (ids.len() / lanes.len(), heads * d_head);
-        let places =
-            lanes.clone().flat_map(|lane| (0..length as u64).map(move |at| (lane as u64, at)));
-        let rows = pass.rows(places);
-        let by_lane = |x: Tensor<2>| {
-            let [rows, width] = x.dims();
-            regroup(x, [lanes.len(), rows / lanes.len(), width], pass)
-        };
+        let Config { d_model: d, n_head: heads, dropout: rate, dropatt, .. } = self.config;
+        let length = ids.len() / lanes.len();
+        let rows = pass.rows(
+            lanes.clone().flat_map(|lane| (0..length as u64).map(move |at| (lane as u64, at))),
+        );
+        let dropout = |site: Site| rows.dropout(site.number(0), rate);
 
         let x = self.words.embed(ids, &self.config, pass);
-        let mut x = scale_and_drop(
-            x,
-            (d as f32).sqrt(),
-            rows.dropout(Site::Embedding.number(0), rate),
-            pass,
-        );
+        let mut x = scale_and_drop(x, (d as f32).sqrt(), dropout(Site::Embedding), pass);
         let positions = self.positions(memory.rows() + length, reach, &x, pass);
 
         let mut earlier = memory.layers.into_iter().map(|rows| pass.cast(rows));
         let mut next = Memory { layers: Vec::new(), ..memory };
         for (index, layer) in self.layers.iter().enumerate() {
-            let dropout = |site: Site| rows.dropout(site.number(index), rate);
-            let (biases, remembered) =
-                (&self.attention_biases[index % self.attention_biases.len()], earlier.next());
-            let qkv = by_lane(Linear::new(&layer.qkv).apply(x.clone(), pass));
-            // Remembered rows ask no questions: they need only keys and values.
-            let keys_and_values = |rows: Tensor<3>| {
-                let projection = Linear::new(Weight::rows(&layer.qkv, width..3 * width));
-                if next.is_projected {
-                    rows
-                } else {
-                    let flat = [lanes.len() * rows.dims()[1], d];
-                    by_lane(projection.apply(regroup(rows, flat, pass), pass))
-                }
-            };
-            let attention = RelativeAttention {
+            let remembered = earlier.next();
+            let work = Work {
+                layer: layer.clone(),
+                biases: self.attention_biases[index % self.attention_biases.len()].clone(),
+                positions: positions.clone(),
+                memory: remembered.clone(),
+                is_projected: next.is_projected,
+                lanes: lanes.len(),
                 heads,
-                memory: remembered.clone().map(keys_and_values),
-                positions: Linear::new(&layer.position).apply(positions.clone(), pass),
-                content_bias: &biases.content,
-                position_bias: &biases.position,
                 window: reach.same_length.then_some(reach.mem_len),
-                dropout: rows.dropout(Site::AttentionWeights.number(index), dropatt),
+                attention_dropout: rows.dropout(Site::AttentionWeights.number(index), dropatt),
+                dropouts: [Site::AttentionOutput, Site::Expanded, Site::Contracted]
+                    .map(|site| rows.dropout(site.number(index), rate)),
             };
-            let (seen, columns) = match next.is_projected {
-                true => (qkv.clone(), width..3 * width),
-                false => (by_lane(x.clone()), 0..d),
-            };
+            let (seen, columns);
+            if next.is_projected {
+                (x, seen) = work.forward(x, pass);
+                columns = seen.dims()[2] / 3..seen.dims()[2];
+            } else {
+                (seen, columns) = (work.by_lane(x.clone().without_autodiff(), pass), 0..d);
+                x = pass.layer(x, move |x, pass| work.forward(x, pass).0);
+            }
             next.layers.extend(newest_rows(remembered, seen, columns, reach.mem_len, pass));
-
-            let attended = Linear::new(&layer.output).apply(attention.apply(qkv, pass), pass);
-            x = layer.attention_norm.add_and_norm(
-                x,
-                attended,
-                dropout(Site::AttentionOutput),
-                pass,
-            );
-            let transformed = layer.feed_forward(x.clone(), dropout(Site::Expanded), pass);
-            x = layer.feed_forward_norm.add_and_norm(
-                x,
-                transformed,
-                dropout(Site::Contracted),
-                pass,
-            );
         }
-        (scale_and_drop(x, 1.0, rows.dropout(Site::Hidden.number(0), rate), pass), next)
+        (scale_and_drop(x, 1.0, dropout(Site::Hidden), pass), next)
     }
 
     /// The negative log-likelihood in nats of each row's target, `[rows]`.
@@ -184,13 +156,58 @@ impl TransformerXl {
     }
 }
 
-impl Layer {
-    fn feed_forward(&self, x: Tensor<2>, dropout: Option<Dropout>, pass: &Pass) -> Tensor<2> {
-        let expanded = Linear::new(&self.expand)
-            .bias(&self.expand_bias)
-            .relu()
-            .dropout(dropout)
-            .apply(x, pass);
-        Linear::new(&self.contract).bias(&self.contract_bias).apply(expanded, pass)
+/// One layer, with all that it needs for one segment.
+struct Work {
+    layer: Layer,
+    biases: AttentionBiases,
+    positions: Tensor<2>,
+    memory: Option<Tensor<3>>,
+    is_projected: bool,
+    lanes: usize,
+    heads: usize,
+    window: Option<usize>,
+    attention_dropout: Option<Dropout>,
+    /// After attention, and after each half of the feed-forward layer.
+    dropouts: [Option<Dropout>; 3],
+}
+
+impl Work {
+    fn by_lane(&self, x: Tensor<2>, pass: &Pass) -> Tensor<3> {
+        let [rows, width] = x.dims();
+        regroup(x, [self.lanes, rows / self.lanes, width], pass)
+    }
+
+    /// The layer's output, and its queries, keys and values.
+    fn forward(&self, x: Tensor<2>, pass: &Pass) -> (Tensor<2>, Tensor<3>) {
+        let (layer, [after_attention, after_expanding, after_contracting]) =
+            (&self.layer, self.dropouts.clone());
+        let qkv = self.by_lane(Linear::new(&layer.qkv).apply(x.clone(), pass), pass);
+        let width = qkv.dims()[2] / 3;
+        // Remembered rows ask no questions: they need only keys and values.
+        let keys_and_values = |rows: Tensor<3>| {
+            if self.is_projected {
+                return rows;
+            }
+            let ([lanes, len, d], projection) =
+                (rows.dims(), Linear::new(Weight::rows(&layer.qkv, width..3 * width)));
+            self.by_lane(projection.apply(regroup(rows, [lanes * len, d], pass), pass), pass)
+        };
+        let attention = RelativeAttention {
+            heads: self.heads,
+            memory: self.memory.clone().map(keys_and_values),
+            positions: Linear::new(&layer.position).apply(self.positions.clone(), pass),
+            content_bias: &self.biases.content,
+            position_bias: &self.biases.position,
+            window: self.window,
+            dropout: self.attention_dropout.clone(),
+        };
+        let attended = Linear::new(&layer.output).apply(attention.apply(qkv.clone(), pass), pass);
+        let x = layer.attention_norm.add_and_norm(x, attended, after_attention, pass);
+
+        let expand =
+            Linear::new(&layer.expand).bias(&layer.expand_bias).relu().dropout(after_expanding);
+        let contract = Linear::new(&layer.contract).bias(&layer.contract_bias);
+        let contracted = contract.apply(expand.apply(x.clone(), pass), pass);
+        (layer.feed_forward_norm.add_and_norm(x, contracted, after_contracting, pass), qkv)
     }
 }

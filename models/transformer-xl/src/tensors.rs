@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use burn::module::{Param, ParamId};
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn::tensor::{Device, Tensor};
 use kiln_hub::{Folder, NamedTensor, Result, Vocabulary, Weights, refuse, write_model};
-use kiln_ops::{HostValues, LayerNorm, flat_values, random};
+use kiln_ops::{HostValues, LayerNorm, flat_values, parameter, random};
 
 use crate::adaptive::{AdaptiveWords, Table};
 use crate::model::{AttentionBiases, Layer};
@@ -57,12 +57,7 @@ impl TransformerXl {
     pub fn load_as(config: &Config, folder: &Folder, device: &Device) -> Result<Self> {
         let weights = Weights::of(folder)?;
         let path = weights.path().display();
-        let layers = config.n_layer;
-        if weights.shape(&in_layer(layers, QKV)).is_some() {
-            refuse!(
-                "{path} has more layers than n_layer, which is {layers}. Use the architecture that it was saved with."
-            );
-        }
+        weights.check_depth(&[in_layer(config.n_layer, QKV)], "n_layer", config.n_layer)?;
         Builder::build(config, device, &|stored, _| {
             let (name, values) = weights.parameter(&stored.names, &stored.shape)?;
             let others = stored.names.iter().filter(|other| *other != name);
@@ -79,11 +74,10 @@ impl TransformerXl {
 
     /// Writes `config.json`, `model.safetensors` and `vocab.txt`. A tied tensor is stored once.
     pub fn save(&self, folder: &Path, vocabulary: &Vocabulary) -> Result<()> {
-        let values: Vec<_> =
-            flat_values(self).into_iter().map(|(_, tensor)| HostValues::of(tensor)).collect();
+        let values = HostValues::of_parameters(self);
         let frequencies = frequencies(self.config.d_model);
         let mut tensors: Vec<_> = (self.layout.iter().zip(&values))
-            .map(|(stored, values)| NamedTensor {
+            .map(|(stored, (_, values))| NamedTensor {
                 name: stored.names[0].clone(),
                 shape: stored.shape.clone(),
                 values,
@@ -148,10 +142,7 @@ impl Builder<'_> {
         let stored = Stored { names, shape: shape.to_vec() };
         let values = (self.source)(&stored, start)?;
         let shape = if D == 1 { vec![values.len()] } else { shape.to_vec() };
-        let param = Param::from_tensor(Tensor::from_data(
-            TensorData::new(values, shape),
-            (self.device, DType::F32),
-        ));
+        let param = parameter(values, &shape, self.device);
         self.made.insert(param.id, stored);
         Ok(param)
     }

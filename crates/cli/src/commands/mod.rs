@@ -2,6 +2,7 @@
 
 mod check;
 mod eval;
+mod generate;
 mod list;
 mod lr_find;
 mod predict;
@@ -14,6 +15,7 @@ use kiln_train::Run;
 
 pub use self::check::{check, check_once};
 pub use self::eval::eval;
+pub use self::generate::generate;
 pub use self::list::{devices, recipes};
 pub use self::lr_find::lr_find;
 pub use self::predict::predict;

@@ -15,7 +15,8 @@ use crate::settings::{Family, Layer, Settings};
 use crate::workload::{self, Workload, announce, for_family};
 
 /// What may change when a run resumes. Anything else would make it another run.
-const RESUMABLE: [&str; 11] = [
+const RESUMABLE: [&str; 12] = [
+    "recompute",
     "devices",
     "shares",
     "micro_batch",

@@ -7,24 +7,22 @@ use std::time::Instant;
 use indicatif::HumanCount;
 use kiln_datasets::{Glue, Kind, Labels, Split};
 use kiln_hub::{Folder, Result, Tokenizer, files, refuse};
-use kiln_train::scores::highest;
+use kiln_train::scores::{LANGUAGE, highest};
 use kiln_train::{Purpose, Score, Totals};
 
 use super::classes::{Classes, kind_named, labels_of};
 use super::labelled::{Labelled, Rows};
 use super::masked::{self, Masked};
 use super::source::{Set, Source};
-use super::{Data, Settings, WORD_SCORES, hold_out, tokenizer, trained, unit};
+use super::{Data, Settings, tokenizer, trained, unit};
 use crate::report::Report;
 use crate::settings::Layer;
-use crate::workload::{announce, with_progress};
+use crate::workload::{announce, check_held_out, hold_out, with_progress};
 
 pub(super) fn scores(name: &str, scores: &[Score], unit: &str, totals: &Totals) -> Report {
-    let mut report = Report::default();
-    let values: Vec<_> = scores.iter().map(|score| (score.name, (score.of)(totals))).collect();
-    values.iter().for_each(|&(name, value)| report.set(name, value));
-    report.set(unit, totals.targets);
-    let values: Vec<_> = values.iter().map(|(name, value)| format!("{name} {value:.4}")).collect();
+    let mut report = Report::of_scores(scores, unit, totals);
+    let values: Vec<_> =
+        scores.iter().map(|score| format!("{} {:.4}", score.name, (score.of)(totals))).collect();
     report.say(format!(
         "{name}: {} ({} {unit})",
         values.join(", "),
@@ -51,12 +49,11 @@ impl Subject {
         if !sets.is_empty() {
             return Ok(Self { split, sets, is_held_out: false });
         }
-        let mut redraws =
-            ["seed", "eval.seq_len"].into_iter().take(1 + usize::from(settings.task == "mlm"));
-        if let Some(key) = redraws.find(|key| !is_given_a_file && changes.get(key).is_some()) {
-            refuse!(
-                "{key} decides which part of the data was held out, so it cannot change here. To score other data, pass data=FILE."
-            );
+        if !is_given_a_file {
+            check_held_out(
+                changes,
+                if settings.task == "mlm" { &["seed", "eval.seq_len"] } else { &["seed"] },
+            )?;
         }
         if !is_given_a_file && (split == Split::Test || !settings.evaluates()) {
             return Err(source.lacks(split));
@@ -105,7 +102,7 @@ pub(super) fn evaluate(mut settings: Settings, changes: &Layer, folder: &Folder)
     announce(&placement);
 
     let all_scores =
-        classes.as_ref().map_or(WORD_SCORES.into(), |classes| classes.scores(&settings.task));
+        classes.as_ref().map_or(LANGUAGE.into(), |classes| classes.scores(&settings.task));
     let (mut report, mut written, started) = (Report::default(), Vec::new(), Instant::now());
     report.set("split", subject.split.to_string());
     for (index, (set, data, has_labels)) in sets.iter().enumerate() {
@@ -199,7 +196,7 @@ fn read(
     let has_labels = examples.is_labelled(&classes.labels);
     let mut rows = Rows::new(&examples, has_labels, classes, tokenizer, settings)?;
     if is_held_out {
-        rows = rows.part(&hold_out(rows.count(), settings)?[1]);
+        rows = rows.part(&hold_out(rows.count(), "example", settings.seed)?[1]);
     }
     Ok((Box::new(Labelled::new(rows, classes, settings, false)), has_labels))
 }

@@ -76,20 +76,20 @@ pub struct Labelled {
     classes: Classes,
     config: Config,
     longest: usize,
-    is_training: bool,
+    live_layers: usize,
 }
 
 impl Labelled {
     pub fn new(rows: Rows, classes: &Classes, settings: &Settings, is_training: bool) -> Self {
         let longest = rows.sequences.iter().map(|sequence| sequence.ids.len()).max().unwrap_or(1);
-        let order = super::order(rows.count(), settings, is_training);
+        let order = settings.order(rows.count(), is_training, super::EVALUATION_BATCH);
         Self {
             rows,
             order,
             classes: classes.clone(),
             config: settings.arch.clone(),
             longest,
-            is_training,
+            live_layers: settings.live_layers(settings.arch.num_hidden_layers, is_training),
         }
     }
 }
@@ -117,7 +117,7 @@ impl Batches<Bert> for Labelled {
     }
 
     fn footprint(&self, precision: Precision, on_gpu: bool) -> Footprint {
-        super::footprint(&self.config, self.longest, 0.0, self.is_training, precision, on_gpu)
+        super::footprint(&self.config, self.longest, 0.0, self.live_layers, precision, on_gpu)
     }
 
     fn losses(

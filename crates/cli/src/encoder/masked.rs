@@ -50,7 +50,7 @@ pub fn read(files: &[PathBuf], tokenizer: &Tokenizer, settings: &Settings) -> Re
 /// Divides `ids` into the blocks that are trained on, and a seeded twentieth.
 pub fn hold_out(ids: &[u32], settings: &Settings) -> Result<[Vec<u32>; 2]> {
     let blocks: Vec<_> = ids.chunks(settings.seq_len - 2).collect();
-    let parts = super::hold_out(blocks.len(), settings)?;
+    let parts = crate::workload::hold_out(blocks.len(), "block", settings.seed)?;
     Ok(parts.map(|part| part.iter().flat_map(|&block| blocks[block as usize]).copied().collect()))
 }
 
@@ -66,6 +66,7 @@ pub struct Masked {
     /// `None` for evaluation, which masks the same words in every run.
     seed: Option<u64>,
     config: Config,
+    live_layers: usize,
 }
 
 impl Masked {
@@ -77,7 +78,7 @@ impl Masked {
     ) -> Result<Self> {
         let block = settings.seq_len - 2;
         Ok(Self {
-            order: super::order(ids.len().div_ceil(block), settings, is_training),
+            order: settings.order(ids.len().div_ceil(block), is_training, super::EVALUATION_BATCH),
             ids,
             block,
             special: tokenizer.start_end_and_mask()?,
@@ -85,6 +86,7 @@ impl Masked {
             rate: settings.mask_rate,
             seed: is_training.then_some(settings.seed),
             config: settings.arch.clone(),
+            live_layers: settings.live_layers(settings.arch.num_hidden_layers, is_training),
         })
     }
 
@@ -137,7 +139,7 @@ impl Batches<Bert> for Masked {
             &self.config,
             self.block + 2,
             predicted,
-            self.seed.is_some(),
+            self.live_layers,
             precision,
             on_gpu,
         )
@@ -186,6 +188,7 @@ mod tests {
             rate: 0.15,
             seed: Some(1),
             config: Config::default(),
+            live_layers: 1,
         };
         let (mut chosen, mut masked, mut kept) = (0.0f64, 0.0, 0.0);
         for (block, targets) in (0..1000).map(|number| text.masked(number, 0)) {

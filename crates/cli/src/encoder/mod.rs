@@ -11,9 +11,9 @@ use std::path::Path;
 
 use burn::tensor::Device;
 use kiln_bert::{Bert, Config, Family, Head};
-use kiln_datasets::{Labels, Order, Split};
-use kiln_hub::{Folder, Result, Tokenizer, note, refuse};
-use kiln_train::scores::PERPLEXITY;
+use kiln_datasets::{Labels, Split};
+use kiln_hub::{Folder, Result, Tokenizer, note};
+use kiln_train::scores::LANGUAGE;
 use kiln_train::{
     Batches, Footprint, Outcome, Placement, Precision, Purpose, Run, Score, Task, Team,
 };
@@ -29,7 +29,6 @@ use crate::workload::{self, Workload};
 pub type Settings = crate::settings::Settings<Config>;
 
 const EVALUATION_BATCH: usize = 64;
-const WORD_SCORES: [Score; 2] = [Score::LOSS, PERPLEXITY];
 
 pub trait Data: Batches<Bert> {
     /// A hash of the ids and labels.
@@ -72,8 +71,10 @@ impl Task for Encoding {
     }
 
     fn fingerprints(&self) -> BTreeMap<String, String> {
-        let valid = self.valid.first().map(|(_, data)| ("validation".into(), data.fingerprint()));
-        [("training".into(), self.train.fingerprint())].into_iter().chain(valid).collect()
+        workload::fingerprints(
+            self.train.fingerprint(),
+            self.valid.first().map(|(_, data)| data.fingerprint()),
+        )
     }
 
     fn parameter_names(&self, model: &Bert) -> Vec<String> {
@@ -112,14 +113,9 @@ impl Workload for Encoding {
 
     fn model(&self, settings: &Settings, are_moot: bool) -> Result<Bert> {
         let (head, cpu) = (head(self.classes.as_ref()), Device::flex());
-        let Some(name) = settings.model.as_ref().filter(|_| !are_moot) else {
-            if !are_moot {
-                note!("model: random weights; model= names trained ones to start from");
-            }
+        let Some(folder) = settings.start(are_moot)? else {
             return Bert::new(&settings.arch, head, settings.seed, &cpu);
         };
-        // A resumed run has not looked at this model, which may have been gone.
-        let folder = Folder::find(name)?;
         let fits = match &self.classes {
             Some(own) => {
                 Classes::new(own.labels.clone(), Some(&own.names()), Some(&labels_of(&folder)?.1))?
@@ -130,7 +126,7 @@ impl Workload for Encoding {
         let (model, new) = Bert::adapt(&settings.arch, head, &folder, fits, settings.seed, &cpu)?;
         if !new.is_empty() {
             note!(
-                "model: {name} has no head for this task, so these start from random values: {}",
+                "model: {folder} has no head for this task, so these start from random values: {}",
                 new.join(", ")
             );
         }
@@ -205,7 +201,7 @@ impl Encoding {
         Ok(Self {
             tokenizer,
             classes: None,
-            scores: WORD_SCORES.into(),
+            scores: LANGUAGE.into(),
             train,
             valid: valid.map(|data| ("", data)).into_iter().collect(),
         })
@@ -254,7 +250,8 @@ impl Encoding {
                 valid.push((set.name, rows(&source.examples(&set.files, &columns)?)?));
             }
             if valid.is_empty() {
-                let [rest, held] = hold_out(train.count(), settings)?.map(|part| train.part(&part));
+                let [rest, held] = workload::hold_out(train.count(), "example", settings.seed)?
+                    .map(|part| train.part(&part));
                 (train, valid) = (rest, vec![("", held)]);
             }
         }
@@ -298,59 +295,21 @@ pub fn trained(
     workload::team(model.parameter_names(), model, placement)
 }
 
-/// The run's own tokenizer, else that of `tokenizer`, else the model's. It completes the architecture
-/// of a new model, and `seq_len` is held to what the model takes.
+/// It completes the architecture of a new model, and `seq_len` is held to what the model takes.
 pub fn tokenizer(
     settings: &mut Settings,
     changes: &Layer,
     resumed: Option<&Path>,
 ) -> Result<Tokenizer> {
-    let folder = match (resumed, settings.tokenizer.as_ref().or(settings.model.as_ref())) {
-        (Some(run), _) => Folder::Local(run.into()),
-        (None, Some(name)) => Folder::find(name)?,
-        (None, None) => refuse!(
-            "there is no model to take a tokenizer from. Add model= or tokenizer=, with a folder or a hub name."
-        ),
-    };
-    let tokenizer = Tokenizer::of(&folder)?;
+    let tokenizer = settings.tokenizer(resumed)?;
     if settings.model.is_none() && resumed.is_none() {
         let wanted = changes.get("arch.vocab_size").map(|_| settings.arch.vocab_size);
         settings.arch.vocab_size = wanted.unwrap_or_else(|| tokenizer.size());
         settings.arch.pad_token_id = tokenizer.padding().unwrap_or(settings.arch.pad_token_id);
     }
     settings.arch.check().map_err(|error| error.reworded(|cause| format!("arch: {cause}")))?;
-    let longest = settings.arch.longest();
-    if settings.seq_len > longest
-        && changes.get("seq_len").or(changes.get("eval.seq_len")).is_some()
-    {
-        refuse!(
-            "seq_len is {}, and the model has positions for {longest} tokens. Set it to {longest} or less.",
-            settings.seq_len
-        );
-    }
-    settings.seq_len = settings.seq_len.min(longest);
+    settings.hold_seq_len(settings.arch.longest(), changes)?;
     Ok(tokenizer)
-}
-
-fn order(len: usize, settings: &Settings, is_training: bool) -> Order {
-    match is_training {
-        true => Order::new(len, settings.batch, Some(settings.seed)),
-        false => Order::new(len, settings.eval.batch().unwrap_or(EVALUATION_BATCH), None),
-    }
-}
-
-fn hold_out(len: usize, settings: &Settings) -> Result<[Vec<u32>; 2]> {
-    if len < 2 {
-        refuse!(
-            "the data is one example, so none can be held out for validation. Use more, or add valid=FILE or eval_every=0."
-        );
-    }
-    let parts = kiln_datasets::hold_out(len, settings.seed);
-    note!(
-        "data: {} examples are held out for validation; valid=FILE replaces them",
-        parts[1].len()
-    );
-    Ok(parts)
 }
 
 /// Of a sequence of `len` tokens, of which the share `predicted` gets logits over the vocabulary.
@@ -358,23 +317,21 @@ fn footprint(
     config: &Config,
     len: usize,
     predicted: f64,
-    is_training: bool,
+    live_layers: usize,
     precision: Precision,
     on_gpu: bool,
 ) -> Footprint {
-    let [d, inner, heads, layers, words, len] = [
+    let [d, inner, heads, live_layers, words, len] = [
         config.hidden_size,
         config.intermediate_size,
         config.num_attention_heads,
-        config.num_hidden_layers,
+        live_layers,
         config.vocab_size,
         len,
     ]
     .map(|size| size as f64);
-    // A GPU keeps each head's queries, keys and values again, padded to whole tiles.
-    let split = if on_gpu { 3.0 * (len + 64.0) * (d + 15.0 * heads) } else { 0.0 };
+    let split = Footprint::split_heads(len, d, heads, on_gpu);
     let (layer, logits) = (len * (8.0 * d + 2.0 * inner), len * predicted * words);
-    let live_layers = if is_training { layers } else { 2.0 };
     Footprint {
         bytes: (precision.dtype().size() as f64 * (live_layers * (layer + split) + logits)) as u64,
         largest_tensor_bytes: (4.0 * logits.max(split).max(len * inner.max(3.0 * d))) as u64,

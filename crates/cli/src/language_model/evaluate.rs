@@ -5,14 +5,14 @@ use std::time::Instant;
 use indicatif::HumanCount;
 use kiln_datasets::{Split, Tokens};
 use kiln_hub::{Result, Vocabulary, note};
-use kiln_train::scores::PERPLEXITY;
+use kiln_train::scores::{LANGUAGE, PERPLEXITY};
 use kiln_train::{Purpose, Team, Totals};
 use kiln_transformer_xl::TransformerXl;
 use serde_json::json;
 
 use super::corpus::{Corpus, tokens};
 use super::segments::Segments;
-use super::{SCORES, Settings, architecture, trained};
+use super::{Settings, architecture, trained};
 use crate::report::Report;
 use crate::settings::{Layer, Protocol};
 use crate::workload::{announce, with_progress};
@@ -77,14 +77,12 @@ pub(super) fn score(
     settings: &Settings,
 ) -> (Report, Totals) {
     let started = Instant::now();
-    let (totals, mut report) =
-        (with_progress(team, segments, &split.to_string()), Report::default());
+    let totals = with_progress(team, segments, &split.to_string());
+    let mut report = Report::of_scores(&LANGUAGE, "tokens", &totals);
     report.set("split", split.to_string());
-    SCORES.iter().for_each(|score| report.set(score.name, (score.of)(&totals)));
-    report.set("tokens", totals.targets);
     report.set("seconds", started.elapsed().as_secs_f64());
 
-    let Protocol { batch, seq_len, reach } = segments.protocol;
+    let Protocol { batch, seq_len, reach, .. } = segments.protocol;
     let clamp =
         reach.clamp_len.map(|len| format!(", distances clamped at {len}")).unwrap_or_default();
     let with_memory = if settings.eval.without_memory { " with memory" } else { "" };

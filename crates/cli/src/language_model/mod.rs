@@ -11,7 +11,7 @@ use burn::tensor::Device;
 use indicatif::HumanCount;
 use kiln_datasets::Split;
 use kiln_hub::{Folder, Result, Vocabulary, note, refuse};
-use kiln_train::scores::PERPLEXITY;
+use kiln_train::scores::LANGUAGE;
 use kiln_train::{Batches, Outcome, Placement, Purpose, Run, Score, Task, Team};
 use kiln_transformer_xl::{Config, TransformerXl};
 
@@ -22,8 +22,6 @@ use crate::settings::Layer;
 use crate::workload::{self, Workload};
 
 type Settings = crate::settings::Settings<Config>;
-
-const SCORES: [Score; 2] = [Score::LOSS, PERPLEXITY];
 
 pub struct LanguageModelling {
     vocabulary: Vocabulary,
@@ -48,15 +46,14 @@ impl Task for LanguageModelling {
     }
 
     fn scores(&self) -> &[Score] {
-        &SCORES
+        &LANGUAGE
     }
 
     fn fingerprints(&self) -> BTreeMap<String, String> {
-        let parts = [("training", Some(&self.train)), ("validation", self.valid.as_ref())];
-        parts
-            .into_iter()
-            .filter_map(|(name, part)| Some((name.into(), part?.fingerprint.clone())))
-            .collect()
+        workload::fingerprints(
+            self.train.fingerprint.clone(),
+            self.valid.as_ref().map(|valid| valid.fingerprint.clone()),
+        )
     }
 
     fn parameter_names(&self, model: &TransformerXl) -> Vec<String> {
@@ -114,10 +111,8 @@ impl Workload for LanguageModelling {
     }
 
     fn model(&self, settings: &Settings, are_moot: bool) -> Result<TransformerXl> {
-        match settings.model.as_ref().filter(|_| !are_moot) {
-            Some(name) => {
-                TransformerXl::load_as(&settings.arch, &Folder::find(name)?, &Device::flex())
-            }
+        match settings.start(are_moot)? {
+            Some(folder) => TransformerXl::load_as(&settings.arch, &folder, &Device::flex()),
             None => TransformerXl::new(&settings.arch, settings.seed, &Device::flex()),
         }
     }
@@ -151,8 +146,7 @@ impl Workload for LanguageModelling {
         let mut best = trained(&settings.arch, &run.model_folder(), placement)?;
         let (scores, totals) = evaluate::score(&mut best, segments, split, settings);
         if split == Split::Test {
-            let step = outcome.best.as_ref().map_or(outcome.step, |best| best.step);
-            run.log_scores("test", step, self, &totals)?;
+            run.log_scores("test", outcome.exported_step(), self, &totals)?;
         }
         report.nest(&split.to_string(), scores);
         Ok(())
@@ -171,10 +165,8 @@ fn architecture(settings: &Settings, changes: &Layer, vocabulary: &Vocabulary) -
             "arch.vocab_size is {rows}, and the vocabulary has {words} words. Leave the key out, or pass a list of {rows} words as vocab=."
         );
     }
-    if words != rows && settings.model.is_some() {
-        refuse!(
-            "the vocabulary has {words} words, and the model's vocab_size is {rows}. Pass the model's own word list as vocab=."
-        );
+    if settings.model.is_some() {
+        check_words(vocabulary, &settings.arch)?;
     }
     let config = settings.arch.clone().with_vocabulary(words);
     config.check().map_err(|error| error.reworded(|cause| format!("arch: {cause}")))?;
@@ -185,4 +177,14 @@ fn architecture(settings: &Settings, changes: &Layer, vocabulary: &Vocabulary) -
 fn trained(config: &Config, name: &Path, placement: &Placement) -> Result<Team<TransformerXl>> {
     let model = TransformerXl::load_as(config, &Folder::find(name)?, &Device::flex())?;
     workload::team(model.parameter_names(), model, placement)
+}
+
+pub fn check_words(vocabulary: &Vocabulary, config: &Config) -> Result<()> {
+    let (words, rows) = (vocabulary.words().len(), config.vocab_size);
+    if words != rows {
+        refuse!(
+            "the vocabulary has {words} words, and the model's vocab_size is {rows}. Pass the model's own word list as vocab=."
+        );
+    }
+    Ok(())
 }

@@ -79,7 +79,7 @@ impl Batches<TransformerXl> for Segments {
 
         let size = precision.dtype().size() as f64;
         let layer = length * (4.0 * d + 4.0 * width + inner) + remembered * 2.0 * width;
-        let live_layers = if is_training { layers } else { 2.0 };
+        let live_layers = self.protocol.live_layers as f64;
         let live_logits = if is_training || on_gpu { logits } else { 0.0 };
         Footprint {
             bytes: (size * (live_layers * (layer + split) + live_logits)) as u64,

@@ -12,6 +12,8 @@ pub enum Family {
     Words,
     /// BERT and RoBERTa.
     Encoder,
+    /// GPT-2.
+    Decoder,
 }
 
 impl Family {
@@ -19,12 +21,17 @@ impl Family {
     pub fn of(layers: &[&Layer]) -> Self {
         match layers.iter().rev().find_map(|layer| layer.get("task")?.as_str()) {
             None | Some("lm") => Self::Words,
+            Some("gpt2") => Self::Decoder,
             Some(_) => Self::Encoder,
         }
     }
 
     pub fn models(self) -> &'static str {
-        if self == Self::Words { "Transformer-XL" } else { "BERT and RoBERTa" }
+        match self {
+            Self::Words => "Transformer-XL",
+            Self::Encoder => "BERT",
+            Self::Decoder => "GPT-2",
+        }
     }
 }
 
@@ -33,6 +40,8 @@ pub trait Architecture: Clone + Default + Serialize + DeserializeOwned {
     const FAMILY: Family;
     /// The keys that `dropout` sets.
     const DROPOUTS: &[&str];
+    /// The keys that ask for random weights, in place of the model that a recipe names.
+    const SIZES: &[&str] = &[];
 
     fn read(folder: &Folder) -> Result<Self>;
 
@@ -59,6 +68,23 @@ impl Architecture for kiln_bert::Config {
         "arch.hidden_dropout_prob",
         "arch.attention_probs_dropout_prob",
         "arch.classifier_dropout",
+    ];
+
+    fn read(folder: &Folder) -> Result<Self> {
+        Self::of(folder)
+    }
+}
+
+impl Architecture for kiln_gpt2::Config {
+    const FAMILY: Family = Family::Decoder;
+    const DROPOUTS: &[&str] = &["arch.embd_pdrop", "arch.attn_pdrop", "arch.resid_pdrop"];
+    const SIZES: &[&str] = &[
+        "arch.vocab_size",
+        "arch.n_positions",
+        "arch.n_embd",
+        "arch.n_layer",
+        "arch.n_head",
+        "arch.n_inner",
     ];
 
     fn read(folder: &Folder) -> Result<Self> {

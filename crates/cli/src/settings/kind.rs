@@ -87,6 +87,9 @@ impl fmt::Display for Kind {
             Self::Number(least, limit) if *limit > 1e6 => {
                 write!(f, "a number from {least:?} to below {limit:e}")
             }
+            Self::Number(least, limit) if limit.next_down() == 1.0 => {
+                write!(f, "a number from {least:?} to 1")
+            }
             Self::Number(least, limit) => write!(f, "a number from {least:?} to below {limit}"),
             Self::List(kind) => write!(f, "a list with commas, each item {kind}"),
         }

@@ -17,7 +17,7 @@ macro_rules! recipe {
 }
 
 /// The built-in recipes: names and TOML.
-pub const RECIPES: [(&str, &str); 15] = [
+pub const RECIPES: [(&str, &str); 16] = [
     recipe!("demo"),
     recipe!("wt2"),
     recipe!("wt103"),
@@ -33,6 +33,7 @@ pub const RECIPES: [(&str, &str); 15] = [
     recipe!("wnli"),
     recipe!("classify"),
     recipe!("mlm"),
+    recipe!("gpt2"),
 ];
 
 /// Checked values, in order: the last of a key wins.
@@ -41,10 +42,10 @@ pub struct Layer(pub(super) Vec<(&'static str, Value)>);
 
 impl Layer {
     pub(super) fn defaults(family: Family) -> Result<Self> {
-        let own = if family == Family::Words {
-            recipe!("defaults-lm")
-        } else {
-            recipe!("defaults-encoder")
+        let own = match family {
+            Family::Words => recipe!("defaults-lm"),
+            Family::Encoder => recipe!("defaults-encoder"),
+            Family::Decoder => recipe!("defaults-gpt2"),
         };
         Ok(Self([Self::parse(recipe!("defaults").1)?.0, Self::parse(own.1)?.0].concat()))
     }
@@ -137,6 +138,15 @@ impl Layer {
         self.0.iter().rev().find(|(key, _)| *key == name).map(|(_, value)| value)
     }
 
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.get(name)?.as_str()
+    }
+
+    pub fn number(&self, name: &str) -> Option<f64> {
+        self.get(name)
+            .and_then(|value| value.as_float().or(value.as_integer().map(|whole| whole as f64)))
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &'static str> {
         self.0.iter().map(|(key, _)| *key)
     }
@@ -157,7 +167,7 @@ impl Layer {
     /// TOML with every key and its meaning; unset keys are comments.
     pub fn to_commented_toml(&self, family: Family) -> String {
         let (mut text, mut open_table) = (String::new(), "");
-        for key in KEYS.iter().filter(|key| key.is_of(family)) {
+        for key in KEYS.iter().filter(|key| key.families.contains(&family)) {
             let (table, name) = key.name.rsplit_once('.').unwrap_or(("", key.name));
             if std::mem::replace(&mut open_table, table) != table {
                 text += &format!("\n[{table}]\n");

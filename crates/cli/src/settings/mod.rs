@@ -1,5 +1,6 @@
 //! A run's settings, layered from a recipe, a model's own configuration and the command line.
 
+mod data;
 mod family;
 mod keys;
 mod kind;
@@ -46,6 +47,7 @@ pub struct Settings<A> {
     precision: PrecisionName,
     pub batch: usize,
     micro_batch: Option<usize>,
+    recompute: bool,
     pub seq_len: usize,
     mem_len: Option<usize>,
     steps: Option<usize>,
@@ -124,6 +126,11 @@ pub struct Published {
 impl<A: Architecture> Settings<A> {
     /// `recipe`, then the configuration of its or the command line's `model`, then `changes`.
     pub fn with_model(recipe: Layer, changes: Layer) -> Result<Self> {
+        if changes.get("model").is_none() && A::SIZES.iter().any(|key| changes.get(key).is_some()) {
+            let has_tokenizer = recipe.get("tokenizer").is_some();
+            let recipe = recipe.without(|key| has_tokenizer && key == "model");
+            return Self::layered([recipe.renamed(&[("model", "tokenizer")]), changes]);
+        }
         let Some(model) =
             changes.get("model").or(recipe.get("model")).and_then(|name| name.as_str())
         else {
@@ -144,11 +151,16 @@ impl<A: Architecture> Settings<A> {
         let mut all = Layer::defaults(A::FAMILY)?;
         for layer in layers {
             for name in layer.keys() {
-                if let Some(other) = keys::find(name)?.family.filter(|&family| family != A::FAMILY)
-                {
+                let families = keys::find(name)?.families;
+                if !families.contains(&A::FAMILY) {
+                    let owners: Vec<_> = families.iter().map(|family| family.models()).collect();
+                    let owners = if owners.is_empty() {
+                        "`kiln generate`".into()
+                    } else {
+                        owners.join(" and ")
+                    };
                     refuse!(
-                        "{name} is a key of {}, and this recipe is for {}. `kiln recipes RECIPE` shows its keys.",
-                        other.models(),
+                        "{name} is a key of {owners}, and this recipe is for {}. `kiln recipes RECIPE` shows its keys.",
                         A::FAMILY.models()
                     );
                 }
@@ -233,6 +245,7 @@ impl<A: Architecture> Settings<A> {
         };
         let precision = choose_precision(wanted, &devices)?;
         Placement::new(devices, self.shares.clone(), self.micro_batch, precision)
+            .map(|placement| placement.with_recomputation(self.recompute))
     }
 
     pub fn plan(&self, steps_per_epoch: usize, scores: &[Score]) -> Result<Plan> {
@@ -282,19 +295,6 @@ impl<A: Architecture> Settings<A> {
             keep: self.keep,
         })
     }
-
-    pub fn evaluates(&self) -> bool {
-        self.eval_every != Some(0)
-    }
-
-    pub fn check_paths(&self) -> Result<()> {
-        for (key, path) in [("data", &self.data), ("valid", &self.valid)] {
-            if let Some(path) = path.as_ref().filter(|path| !path.exists()) {
-                refuse!("{key}: there is no file or folder {}. Check the path.", path.display());
-            }
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]
@@ -335,7 +335,7 @@ mod tests {
             for (split, expected) in
                 [Split::Train, Split::Valid, Split::Test].into_iter().zip(protocols)
             {
-                let Protocol { batch, seq_len, reach } = settings.protocol(split).unwrap();
+                let Protocol { batch, seq_len, reach, .. } = settings.protocol(split).unwrap();
                 assert_eq!((batch, seq_len, reach.mem_len, reach.clamp_len), expected);
                 assert_eq!(reach.same_length, split == Split::Test);
             }

@@ -16,6 +16,7 @@ const EVALUATION_LANES: usize = 10;
 pub struct Evaluation {
     split: Option<String>,
     pub predictions: Option<PathBuf>,
+    pub stride: Option<usize>,
     pub without_memory: bool,
     #[serde(flatten)]
     both: PartialProtocol,
@@ -37,6 +38,8 @@ struct PartialProtocol {
 pub struct Protocol {
     pub batch: usize,
     pub seq_len: usize,
+    /// The layers whose activations are alive at once.
+    pub live_layers: usize,
     pub reach: kiln_transformer_xl::Reach,
 }
 
@@ -63,9 +66,15 @@ impl<A> Settings<A> {
 impl Settings<Config> {
     pub fn protocol(&self, split: Split) -> Result<Protocol> {
         let (arch, both) = (&self.arch, self.eval.both);
+        let live_layers = self.live_layers(arch.n_layer, split == Split::Train);
         let (protocol, prefix) = if split == Split::Train {
             (
-                Protocol { batch: self.batch, seq_len: self.seq_len, reach: arch.reach() },
+                Protocol {
+                    batch: self.batch,
+                    seq_len: self.seq_len,
+                    live_layers,
+                    reach: arch.reach(),
+                },
                 ["", "arch."],
             )
         } else {
@@ -83,7 +92,7 @@ impl Settings<Config> {
                 ..arch.clone()
             };
             let batch = both.batch.or(own.batch).unwrap_or(EVALUATION_LANES);
-            (Protocol { batch, seq_len, reach: arch.reach() }, ["eval."; 2])
+            (Protocol { batch, seq_len, live_layers, reach: arch.reach() }, ["eval."; 2])
         };
         if protocol.reach.same_length && protocol.reach.mem_len == 0 {
             let [memory, flag] = prefix;

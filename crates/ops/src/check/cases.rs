@@ -6,8 +6,8 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use crate::optimizer::{Rule, Update, add_into};
 use crate::{
     Activation, Attention, Classes, Dropout, HostValues, LayerNorm, Linear, Pass,
-    RelativeAttention, Weight, WeightStore, embedding, flat_values, linear_cross_entropy, map_flat,
-    newest_rows, random, regroup, scale_and_drop, select_rows,
+    RelativeAttention, Weight, WeightStore, add, embedding, flat_values, linear_cross_entropy,
+    map_flat, newest_rows, random, regroup, scale_and_drop, select_rows,
 };
 
 /// An operation, with the sizes and options that its own documentation explains.
@@ -23,7 +23,7 @@ pub enum Case {
         relu: bool,
         dropped: bool,
     },
-    /// With scaling, dropout and picked rows around it.
+    /// With scaling, dropout, a sum and picked rows around it.
     Norm {
         rows: usize,
         width: usize,
@@ -62,6 +62,8 @@ pub enum Case {
         heads: usize,
         head: usize,
         longest: usize,
+        remembered: usize,
+        is_causal: bool,
         dropped: bool,
     },
     Activation {
@@ -145,6 +147,7 @@ impl Trial<'_> {
                         // Used twice, as in a residual connection.
                         let x = scale_and_drop(matrices[0].val(), 1.5, dropout(), pass);
                         let y = norm.add_and_norm(x.clone(), matrices[1].val(), dropout(), pass);
+                        let y = add(y, x.clone(), pass);
                         let both = Tensor::cat(vec![y, scale_and_drop(x, 2.0, None, pass)], 0);
                         select_rows(both, &picks(2 * rows, 2 * rows), pass)
                     },
@@ -216,20 +219,22 @@ impl Trial<'_> {
                     },
                 )
             }
-            Case::Packed { sequences, heads, head, longest, dropped } => {
+            Case::Packed { sequences, heads, head, longest, remembered, is_causal, dropped } => {
                 let mut starts = vec![0, longest as u32];
                 for len in picks(sequences - 1, longest) {
                     starts.push(starts[starts.len() - 1] + len + 1);
                 }
                 let rows = starts[sequences] as usize;
-                self.differentiate(
-                    &[([rows, 3 * heads * head], 0.7)],
-                    &[],
-                    |(matrices, _), pass| {
-                        let dropout = dropout(pass, rows, dropped);
-                        Attention { heads, starts: &starts, dropout }.apply(matrices[0].val(), pass)
-                    },
-                )
+                let shapes =
+                    [[rows, 3 * heads * head], [sequences * remembered.max(1), 2 * heads * head]];
+                self.differentiate(&shapes.map(|shape| (shape, 0.7)), &[], |(matrices, _), pass| {
+                    let dropout = dropout(pass, rows, dropped);
+                    let memory = (remembered > 0).then(|| {
+                        regroup(matrices[1].val(), [sequences, remembered, 2 * heads * head], pass)
+                    });
+                    Attention { heads, starts: &starts, is_causal, memory, dropout }
+                        .apply(matrices[0].val(), pass)
+                })
             }
             Case::Activation { rows, width, function } => {
                 self.differentiate(&[([rows, width], 3.0)], &[], |(matrices, _), pass| {

@@ -58,6 +58,10 @@ impl Case {
         let attention = |[lanes, heads, head, queries, remembered]: [usize; 5], window, dropped| {
             Self::Attention { lanes, heads, head, queries, remembered, window, dropped }
         };
+        let packed =
+            |[sequences, heads, head, longest, remembered]: [usize; 5], is_causal, dropped| {
+                Self::Packed { sequences, heads, head, longest, remembered, is_causal, dropped }
+            };
         let activation = |function| Self::Activation { rows: 33, width: 41, function };
         let optimizer = |rule, len| Self::Optimizer { rule, len, deviation: 1.0 };
         vec![
@@ -77,8 +81,10 @@ impl Case {
             attention([1, 2, 64, 384, 100], None, true),
             attention([3, 2, 41, 64, 200], Some(90), false),
             attention([2, 1, 5, 1, 18], Some(3), true),
-            Self::Packed { sequences: 5, heads: 2, head: 64, longest: 141, dropped: true },
-            Self::Packed { sequences: 9, heads: 3, head: 7, longest: 5, dropped: false },
+            packed([5, 2, 64, 141, 0], false, true),
+            packed([3, 2, 64, 141, 0], true, true),
+            packed([2, 2, 64, 1, 70], true, false),
+            packed([9, 3, 7, 5, 0], false, false),
             activation(Activation::Gelu),
             activation(Activation::GeluTanh),
             activation(Activation::Tanh),

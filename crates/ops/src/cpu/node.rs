@@ -52,6 +52,17 @@ impl Target for Flex {
         Values::new(tensor)
     }
 
+    fn tensor(values: Values) -> FlexTensor {
+        values.0
+    }
+
+    fn in_other_precision(values: Values) -> FlexTensor {
+        match values.0.dtype() {
+            DType::BF16 => sum_of::<bf16, f32>(&[values.slice()]).into_tensor(values.shape()),
+            _ => sum_of::<f32, bf16>(&[values.slice()]).into_tensor(values.shape()),
+        }
+    }
+
     fn from_kind(kind: DispatchTensorKind) -> Option<BackendTensor<Self>> {
         if let DispatchTensorKind::Flex(tensor) = kind { Some(tensor) } else { None }
     }

@@ -3,10 +3,11 @@
 use std::any::{Any, TypeId};
 
 use burn::backend::{BackendTensor, DispatchDevice, DispatchTensorKind};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeBackend};
 
+use super::gather::copy_rows;
 use super::matrix::Matrix;
 use super::sums;
 use crate::node::{self, Target};
@@ -31,6 +32,18 @@ impl Target for CubeBackend {
 
     fn values(tensor: CubeTensor) -> CubeTensor {
         tensor
+    }
+
+    fn tensor(values: CubeTensor) -> CubeTensor {
+        values
+    }
+
+    fn in_other_precision(values: CubeTensor) -> CubeTensor {
+        let (shape, from) = (values.meta.shape().clone(), Matrix::from(values));
+        let dtype = if from.dtype == DType::BF16 { DType::F32 } else { DType::BF16 };
+        let to = Matrix::empty(&from.gpu, from.rows, from.columns, dtype);
+        copy_rows(&from.buffer, from.dtype, 0, from.pitch(), None, &to);
+        to.into_shape(shape)
     }
 
     fn from_kind(kind: DispatchTensorKind) -> Option<BackendTensor<Self>> {

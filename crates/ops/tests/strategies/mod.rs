@@ -43,15 +43,17 @@ pub fn case() -> impl Strategy<Value = Case> {
         .prop_map(|(lanes, heads, head, (queries, remembered), window, dropped)| {
             Case::Attention { lanes, heads, head, queries, remembered, window, dropped }
         });
-    let packed =
-        (1..6usize, 1..4usize, 1..45usize, prop_oneof![1..4usize, 1..110usize], any::<bool>())
-            .prop_map(|(sequences, heads, head, longest, dropped)| Case::Packed {
-                sequences,
-                heads,
-                head,
-                longest,
-                dropped,
-            });
+    let packed = (
+        1..6usize,
+        1..4usize,
+        1..45usize,
+        prop_oneof![1..4usize, 1..110usize],
+        prop_oneof![Just(0), 1..70usize],
+        any::<[bool; 2]>(),
+    )
+        .prop_map(|(sequences, heads, head, longest, remembered, [is_causal, dropped])| {
+            Case::Packed { sequences, heads, head, longest, remembered, is_causal, dropped }
+        });
     let function = select(vec![Activation::Gelu, Activation::GeluTanh, Activation::Tanh]);
     let activation = (1..400usize, 1..150usize, function)
         .prop_map(|(rows, width, function)| Case::Activation { rows, width, function });

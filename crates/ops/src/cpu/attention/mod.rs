@@ -180,12 +180,19 @@ pub(crate) fn packed_attention<T: Element>(
     pass: &Pass,
 ) -> Tensor<2> {
     let (heads, queries, mut node) = (attention.heads, attention.longest(), Node::new(pass));
-    let h = qkv.dims()[1] / 3 / heads;
+    let (h, remembered) = (qkv.dims()[1] / 3 / heads, attention.remembered());
     let inputs = Inputs {
-        sizes: Sizes { heads, h, queries, remembered: 0, window: queries, is_causal: false },
+        sizes: Sizes {
+            heads,
+            h,
+            queries,
+            remembered,
+            window: remembered + queries,
+            is_causal: attention.is_causal,
+        },
         starts: attention.starts.iter().map(|&start| start as usize).collect(),
         qkv: node.input(qkv),
-        memory: None,
+        memory: attention.memory.map(|memory| node.input(memory)),
         relative: None,
         dropout: attention.dropout,
     };

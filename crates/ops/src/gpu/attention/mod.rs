@@ -73,12 +73,9 @@ pub(crate) fn packed_attention(
 ) -> Tensor<2> {
     let mut node = Node::new(pass);
     let qkv = input(&mut node, qkv);
+    let memory = attention.memory.map(|memory| input(&mut node, memory));
     let starts = Some(qkv.0.gpu.upload(attention.starts));
-    attend(
-        node,
-        Inputs { qkv, memory: None, relative: None, starts, dropout: attention.dropout },
-        plan,
-    )
+    attend(node, Inputs { qkv, memory, relative: None, starts, dropout: attention.dropout }, plan)
 }
 
 fn attend(node: Node, inputs: Inputs, plan: Plan) -> Tensor<2> {
@@ -180,6 +177,9 @@ fn attend(node: Node, inputs: Inputs, plan: Plan) -> Tensor<2> {
                 );
             }
         }
+        if let Some(port) = memory_port {
+            outgoing.give(port, memory.into_shape([lanes, remembered, 2 * width]));
+        }
         let Some((positions_port, biases)) = relative else {
             return outgoing.give(qkv_port, qkv.into_tensor());
         };
@@ -201,8 +201,5 @@ fn attend(node: Node, inputs: Inputs, plan: Plan) -> Tensor<2> {
         terms.add_to(biases.map(|bias| bias.gradient(outgoing)));
         outgoing.give(qkv_port, qkv.into_shape([lanes, queries, 3 * width]));
         outgoing.give(positions_port, positions.into_tensor());
-        if let Some(port) = memory_port {
-            outgoing.give(port, memory.into_shape([lanes, remembered, 2 * width]));
-        }
     })
 }

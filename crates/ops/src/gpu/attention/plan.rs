@@ -134,31 +134,27 @@ impl Plan {
         Self::new(
             qkv,
             Sizes { lanes, heads: attention.heads, queries, keys, window, ..Sizes::default() },
+            true,
         )
     }
 
     pub(crate) fn packed(qkv: &Tensor<2>, attention: &Attention) -> Option<Self> {
         let (lanes, heads, len) =
             (attention.starts.len() - 1, attention.heads, attention.longest());
+        let (keys, ahead) =
+            (attention.remembered() + len, if attention.is_causal { 0 } else { len });
         Self::new(
             qkv,
-            Sizes {
-                lanes,
-                heads,
-                queries: len,
-                keys: len,
-                window: len,
-                ahead: len,
-                ..Sizes::default()
-            },
+            Sizes { lanes, heads, queries: len, keys, window: keys, ahead, ..Sizes::default() },
+            false,
         )
     }
 
     /// `None` if a head is too wide for the device.
-    fn new<const D: usize>(qkv: &Tensor<D>, sizes: Sizes) -> Option<Self> {
+    fn new<const D: usize>(qkv: &Tensor<D>, sizes: Sizes, is_relative: bool) -> Option<Self> {
         let Sizes { heads, queries, keys, .. } = sizes;
         let (gpu, dtype) = (Gpu::of(&values_of(qkv.clone())), qkv.dtype());
-        let (width, is_relative) = (qkv.dims()[D - 1] / 3, sizes.ahead == 0);
+        let width = qkv.dims()[D - 1] / 3;
         let (operand, cd_type) = (element(dtype), element(DType::F32));
         let mma = MmaConfig { a_type: operand, b_type: operand, cd_type, m: 16, n: 8, k: 16 };
         let is_cuda = gpu.is_cuda();
