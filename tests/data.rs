@@ -11,7 +11,12 @@ use crate::support::{Sandbox, number, text};
 /// `lines` as the hub stores WikiText: a row for each, with its line end unless it is blank.
 pub fn parquet<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<u8> {
     let row = |line: &str| if line.is_empty() { String::new() } else { format!(" {line} \n") };
-    let rows: Vec<ByteArray> = lines.map(|line| row(line).into_bytes().into()).collect();
+    text_column(&lines.map(row).collect::<Vec<_>>())
+}
+
+/// A parquet file with these rows.
+pub fn text_column(rows: &[impl AsRef<str>]) -> Vec<u8> {
+    let rows: Vec<ByteArray> = rows.iter().map(|row| row.as_ref().into()).collect();
     let schema = parse_message_type("message schema { optional binary text (STRING); }").unwrap();
     let mut file =
         SerializedFileWriter::new(Vec::new(), Arc::new(schema), Default::default()).unwrap();

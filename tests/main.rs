@@ -3,6 +3,7 @@
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod cuda;
 mod data;
+mod decoder;
 mod devices;
 mod encoder;
 mod errors;

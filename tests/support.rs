@@ -7,6 +7,8 @@ use std::process::{Command, Output};
 use serde_json::Value;
 use tempfile::TempDir;
 
+pub const ON_THE_CPU: &str = "devices=cpu precision=f32";
+
 /// A model of odd sizes with every part in use, which trains a step in a millisecond.
 const TINY: &str = r#"
 data = "corpus"
@@ -101,6 +103,23 @@ impl Sandbox {
         fs::read(self.path(name)).unwrap_or_else(|cause| panic!("{name}: {cause}"))
     }
 
+    pub fn json(&self, name: &str) -> Value {
+        serde_json::from_slice(&self.read(name)).unwrap()
+    }
+
+    pub fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {
+        let mut value = self.json(name);
+        edit(&mut value);
+        self.write(name, value.to_string());
+    }
+
+    /// The weights in a run's `model/`, as one list.
+    pub fn weight_values(&self, run: &str) -> Vec<f64> {
+        let file = self.weights(run);
+        let header = u64::from_le_bytes(*file.first_chunk().unwrap()) as usize;
+        file[8 + header..].as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes).into()).collect()
+    }
+
     /// The bytes of the weights in a run's `model/`.
     pub fn weights(&self, run: &str) -> Vec<u8> {
         self.read(&format!("{run}/model/model.safetensors"))
@@ -154,11 +173,13 @@ impl Sandbox {
         output.stdout
     }
 
-    /// The JSON result of a command that succeeds.
+    /// What the function `action` of a script returns.
+    pub fn ask(&self, script: &str, action: &str, arguments: Value) -> Value {
+        serde_json::from_slice(&self.python("python3", script, &[action, &arguments.to_string()])).unwrap()
+    }
+
     pub fn run(&self, line: &str) -> Value {
-        let output = self.command(line).arg("--json").output().unwrap();
-        assert!(output.status.success(), "kiln {line}\n{}", stderr(&output));
-        serde_json::from_slice(&output.stdout).unwrap()
+        result_of(&mut self.command(line))
     }
 
     /// Asserts that a command ends with `status`, and with an error that has each of `parts`.
@@ -186,6 +207,13 @@ impl Sandbox {
     }
 }
 
+/// The JSON result of a command that succeeds.
+pub fn result_of(command: &mut Command) -> Value {
+    let output = command.arg("--json").output().unwrap();
+    assert!(output.status.success(), "{command:?}\n{}", stderr(&output));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
 pub fn stderr(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into()
 }
@@ -193,6 +221,14 @@ pub fn stderr(output: &Output) -> String {
 #[track_caller]
 pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+pub fn numbers(values: &Value) -> Vec<f64> {
+    values.as_array().unwrap().iter().map(number).collect()
+}
+
+pub fn widened<const D: usize>(tensor: burn::tensor::Tensor<D>) -> Vec<f64> {
+    kiln_ops::HostValues::of(tensor).iter().map(|&value| value.into()).collect()
 }
 
 pub fn mean(values: &[f64]) -> f64 {

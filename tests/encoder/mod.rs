@@ -9,11 +9,10 @@ mod training;
 use kiln_ops::random::draw;
 use serde_json::Value;
 
-use crate::support::{Sandbox, stderr};
+use crate::support::{ON_THE_CPU, Sandbox, stderr};
 
 const COLOURS: [&str; 3] = ["blue", "green", "red"];
 const FILLERS: [&str; 8] = ["a", "the", "cat", "dog", "sat", "ran", "on", "mat"];
-const ON_THE_CPU: &str = "devices=cpu precision=f32";
 
 /// Texts of 2 to 9 words, of which one is a colour, each with that colour's index.
 fn rows(seed: u32, count: u32) -> Vec<(String, usize)> {
@@ -68,15 +67,5 @@ impl Sandbox {
             .into_iter()
             .map(Result::unwrap)
             .collect()
-    }
-
-    fn json(&self, name: &str) -> Value {
-        serde_json::from_slice(&self.read(name)).unwrap()
-    }
-
-    fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {
-        let mut value = self.json(name);
-        edit(&mut value);
-        self.write(name, value.to_string());
     }
 }

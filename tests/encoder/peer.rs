@@ -2,11 +2,10 @@
 
 use burn::tensor::Device;
 use kiln_bert::{Bert, Config, Folder, Head, Pass, Sequences, Tokenizer};
-use kiln_ops::HostValues;
 use serde_json::{Value, json};
 
 use super::ON_THE_CPU;
-use crate::support::{Sandbox, assert_close, number};
+use crate::support::{Sandbox, assert_close, number, numbers, widened};
 
 const SEQ_LEN: usize = 23;
 const TEXTS: [&str; 9] = [
@@ -30,16 +29,7 @@ fn texts(are_pairs: bool) -> Texts {
 }
 
 fn python(sandbox: &Sandbox, action: &str, arguments: Value) -> Value {
-    serde_json::from_slice(&sandbox.python("python3", "bert.py", &[action, &arguments.to_string()]))
-        .unwrap()
-}
-
-fn numbers(values: &Value) -> Vec<f64> {
-    values.as_array().unwrap().iter().map(number).collect()
-}
-
-fn widened<const D: usize>(tensor: burn::tensor::Tensor<D>) -> Vec<f64> {
-    HostValues::of(tensor).iter().map(|&value| value.into()).collect()
+    sandbox.ask("bert.py", action, arguments)
 }
 
 fn folder(sandbox: &Sandbox, name: &str) -> Folder {

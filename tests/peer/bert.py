@@ -13,6 +13,7 @@ import torch
 import transformers
 from scipy import stats
 from sklearn import metrics
+from steps import adamw_losses
 from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
 Texts = list[tuple[str, str | None]]
@@ -77,18 +78,9 @@ def classify(labels: list[Any], steps: int, lr: float, **inputs: Any) -> dict[st
     model, batch = load(head="SequenceClassification", **inputs)
     with torch.no_grad():
         logits = model(**batch).logits.numpy()
-    groups = [
-        {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": rate}
-        for decays, rate in [(True, 0.1), (False, 0.0)]
-    ]
-    optimizer, losses = torch.optim.AdamW(groups, lr), []
-    for _ in range(steps):
-        loss = model(**batch, labels=torch.tensor(labels)).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
+    losses = adamw_losses(
+        model, lambda: model(**batch, labels=torch.tensor(labels)).loss, steps, lr
+    )
     return {"logits": logits.ravel().tolist(), "losses": losses, "scores": scores(logits, labels)}
 
 
