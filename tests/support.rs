@@ -117,7 +117,12 @@ impl Sandbox {
     pub fn weight_values(&self, run: &str) -> Vec<f64> {
         let file = self.weights(run);
         let header = u64::from_le_bytes(*file.first_chunk().unwrap()) as usize;
-        file[8 + header..].as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes).into()).collect()
+        file[8 + header..]
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| f32::from_le_bytes(bytes).into())
+            .collect()
     }
 
     /// The bytes of the weights in a run's `model/`.
@@ -175,7 +180,8 @@ impl Sandbox {
 
     /// What the function `action` of a script returns.
     pub fn ask(&self, script: &str, action: &str, arguments: Value) -> Value {
-        serde_json::from_slice(&self.python("python3", script, &[action, &arguments.to_string()])).unwrap()
+        serde_json::from_slice(&self.python("python3", script, &[action, &arguments.to_string()]))
+            .unwrap()
     }
 
     pub fn run(&self, line: &str) -> Value {

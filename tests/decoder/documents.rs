@@ -40,7 +40,12 @@ fn documents_are_joined_by_the_end_token_in_every_kind_of_file() {
     sandbox.write("two.jsonl", "{\"Text\": \"a b\\n\\n\"}\r\n\r\n{\"text\": \" c\", \"id\": 2}");
     sandbox.write("two.csv", "id,text\n1,\"a b\n\n\"\n2,\" c\"\n");
     sandbox.write("two.parquet", text_column(&["a b\n\n", " c"]));
-    for files in [&["two/1.txt", "two/2.txt", "two/3.txt"][..], &["two.jsonl"], &["two.csv"], &["two.parquet"]] {
+    for files in [
+        &["two/1.txt", "two/2.txt", "two/3.txt"][..],
+        &["two.jsonl"],
+        &["two.csv"],
+        &["two.parquet"],
+    ] {
         assert_eq!(ids(&sandbox, files), expected, "{files:?}");
     }
     // The end token is a target like any other.

@@ -23,11 +23,15 @@ fn cached_keys_and_values_give_the_logits_of_a_whole_pass() {
 fn a_learnt_song_goes_on_past_the_context_from_any_prompt() {
     let sandbox = sandbox();
     tune(&sandbox, "run", "data=song.txt steps=300 lr=1e-2 dropout=0 eval_every=0");
-    for (prompt, precision) in [(SONG.into(), "f32"), (SONG.into(), "bf16"), (SONG.repeat(5), "f32")] {
-        let result = generate(&sandbox, "run", &prompt, &format!("tokens=84 precision={precision}"));
+    for (prompt, precision) in
+        [(SONG.into(), "f32"), (SONG.into(), "bf16"), (SONG.repeat(5), "f32")]
+    {
+        let result =
+            generate(&sandbox, "run", &prompt, &format!("tokens=84 precision={precision}"));
         assert_eq!(result["text"], SONG.repeat(4));
     }
-    let streamed = sandbox.command(&format!("generate run cat tokens=8 {ON_THE_CPU}")).output().unwrap();
+    let streamed =
+        sandbox.command(&format!("generate run cat tokens=8 {ON_THE_CPU}")).output().unwrap();
     assert_eq!(String::from_utf8(streamed.stdout).unwrap(), "cat sat on \n");
 }
 
@@ -42,7 +46,9 @@ fn a_character_of_two_tokens_is_printed_whole_and_the_end_token_stops() {
 #[test]
 fn the_seed_decides_what_is_drawn() {
     let sandbox = sandbox();
-    let text = |changes| generate(&sandbox, "base", "the", &format!("tokens=12 {changes}"))["text"].clone();
+    let text = |changes| {
+        generate(&sandbox, "base", "the", &format!("tokens=12 {changes}"))["text"].clone()
+    };
     assert_eq!(text("top_p=0.9 seed=3"), text("top_p=0.9 seed=3"));
     assert_ne!(text("top_p=0.9 seed=3"), text("top_p=0.9 seed=4"));
     assert_eq!(text("top_k=1 temperature=5"), text(""));

@@ -37,5 +37,7 @@ fn tune(sandbox: &Sandbox, run: &str, changes: &str) -> Value {
 
 fn generate(sandbox: &Sandbox, model: &str, prompt: &str, changes: &str) -> Value {
     let mut command = sandbox.command(&format!("generate {model}"));
-    crate::support::result_of(command.arg(prompt).args(ON_THE_CPU.split(' ').chain(changes.split_whitespace())))
+    crate::support::result_of(
+        command.arg(prompt).args(ON_THE_CPU.split(' ').chain(changes.split_whitespace())),
+    )
 }

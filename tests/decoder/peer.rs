@@ -18,8 +18,12 @@ fn assert_same_model(sandbox: &Sandbox, model: &str, lr: f64) {
     let assert_same_predictions = |model: &str| {
         let local = sandbox.path(model);
         let folder = Folder::find(if local.exists() { local } else { model.into() }).unwrap();
-        let (ours, ids) = (Gpt2::load(&folder, &Device::flex()).unwrap(), Tokenizer::of(&folder).unwrap().ids(PROMPT).unwrap());
-        let expected = theirs("predict", json!({ "model": model, "file": "prompt.txt", "tokens": 50 }));
+        let (ours, ids) = (
+            Gpt2::load(&folder, &Device::flex()).unwrap(),
+            Tokenizer::of(&folder).unwrap().ids(PROMPT).unwrap(),
+        );
+        let expected =
+            theirs("predict", json!({ "model": model, "file": "prompt.txt", "tokens": 50 }));
         assert_eq!(json!(ids), expected["ids"]);
         let pass = Pass::evaluation();
         let logits = widened(ours.logits(ours.forward(&[&ids], 0, &pass), &pass));
@@ -31,13 +35,19 @@ fn assert_same_model(sandbox: &Sandbox, model: &str, lr: f64) {
     let common = format!("gpt2 model={model} data=text.txt seq_len=17 {ON_THE_CPU}");
     for stride in [17, 5] {
         let ours = sandbox.run(&format!("eval {common} eval.stride={stride}"));
-        let expected = theirs("score", json!({ "model": model, "file": "text.txt", "seq_len": 17, "stride": stride }));
+        let expected = theirs(
+            "score",
+            json!({ "model": model, "file": "text.txt", "seq_len": 17, "stride": stride }),
+        );
         assert_eq!(ours["tokens"], expected["tokens"]);
         assert_close(&[number(&ours["loss"])], &[number(&expected["loss"])], 1e-4, model);
     }
     let run = format!("tuned-{}", model.replace('/', "-"));
     sandbox.run(&format!("train {common} out={run} steps=5 lr={lr} schedule=constant weight_decay=0.1 dropout=0 eval_every=0 save_every=0"));
-    let expected = theirs("train", json!({ "model": model, "file": "text.txt", "seq_len": 17, "steps": 5, "lr": lr }));
+    let expected = theirs(
+        "train",
+        json!({ "model": model, "file": "text.txt", "seq_len": 17, "steps": 5, "lr": lr }),
+    );
     assert_close(&sandbox.metric(&run, "train", "loss"), &numbers(&expected), 1e-4, &run);
     assert_same_predictions(&format!("{run}/model"));
 }
@@ -47,8 +57,13 @@ fn assert_same_model(sandbox: &Sandbox, model: &str, lr: f64) {
 fn a_small_model_of_odd_sizes_matches_transformers() {
     let sandbox = Sandbox::new();
     sandbox.write("text.txt", TEXT);
-    let config = json!({ "n_embd": 21, "n_head": 3, "n_inner": 37, "n_layer": 3, "n_positions": 101 });
-    sandbox.ask("gpt2.py", "make", json!({ "folder": "odd", "file": "text.txt", "config": config }));
+    let config =
+        json!({ "n_embd": 21, "n_head": 3, "n_inner": 37, "n_layer": 3, "n_positions": 101 });
+    sandbox.ask(
+        "gpt2.py",
+        "make",
+        json!({ "folder": "odd", "file": "text.txt", "config": config }),
+    );
     assert_same_model(&sandbox, "odd", 1e-3);
 }
 

@@ -15,7 +15,8 @@ fn last_batches_of_11_3_and_1_on_four_devices_give_the_weights_of_one() {
         let [one, four] = ["cpu", "cpu,cpu,cpu,cpu"].map(|devices| {
             let run = format!("{last}-{}", devices.len());
             // Adam would blow up the rounding in gradients that are 0, such as the keys' bias has.
-            let changes = "data=cut.txt seq_len=8 batch=12 epochs=2 eval_every=0 optimizer=sgd lr=0.3";
+            let changes =
+                "data=cut.txt seq_len=8 batch=12 epochs=2 eval_every=0 optimizer=sgd lr=0.3";
             tune(&sandbox, &run, &format!("{changes} devices={devices}"));
             let tokens = sandbox.metric(&run, "train", "tokens");
             let epochs: Vec<f64> = tokens.chunks(3).map(|epoch| epoch.iter().sum()).collect();
@@ -30,7 +31,11 @@ fn last_batches_of_11_3_and_1_on_four_devices_give_the_weights_of_one() {
 fn a_run_resumes_inside_an_epoch_without_the_model_that_it_started_from() {
     let sandbox = sandbox();
     for (run, steps) in [("whole", 20), ("cut", 10)] {
-        tune(&sandbox, run, &format!("data=song.txt seq_len=16 schedule=constant eval_every=10 steps={steps}"));
+        tune(
+            &sandbox,
+            run,
+            &format!("data=song.txt seq_len=16 schedule=constant eval_every=10 steps={steps}"),
+        );
     }
     std::fs::remove_dir_all(sandbox.path("base")).unwrap();
     sandbox.run("resume cut steps=20");
@@ -55,7 +60,8 @@ fn twenty_tokens_have_19_targets_whose_losses_are_added() {
     let sandbox = sandbox();
     let total = |text: &str, protocol: &str| {
         sandbox.write("part.txt", text);
-        let result = sandbox.run(&format!("eval gpt2 model=base data=part.txt {protocol} {ON_THE_CPU}"));
+        let result =
+            sandbox.run(&format!("eval gpt2 model=base data=part.txt {protocol} {ON_THE_CPU}"));
         assert_eq!(result["tokens"], text.len() - 1);
         let loss = number(&result["loss"]);
         assert_close(&[number(&result["perplexity"])], &[loss.exp()], 1e-9, "perplexity");
@@ -63,9 +69,11 @@ fn twenty_tokens_have_19_targets_whose_losses_are_added() {
     };
     let window = |start: usize, end: usize| total(&SONG[start..=end], "");
     let apart = window(0, 8) + window(8, 16) + window(16, 19);
-    let later = [(4, 12), (8, 16), (12, 19)].map(|(start, end)| window(start, end) - window(start, start + 4));
+    let later = [(4, 12), (8, 16), (12, 19)]
+        .map(|(start, end)| window(start, end) - window(start, start + 4));
     let expected = [apart, window(0, 8) + later.iter().sum::<f64>()];
-    let actual = [8, 4].map(|stride| total(&SONG[..20], &format!("eval.seq_len=8 eval.stride={stride}")));
+    let actual =
+        [8, 4].map(|stride| total(&SONG[..20], &format!("eval.seq_len=8 eval.stride={stride}")));
     assert_close(&actual, &expected, 1e-4, "total loss");
     assert!((actual[0] - actual[1]).abs() > 0.01);
 }
@@ -73,7 +81,8 @@ fn twenty_tokens_have_19_targets_whose_losses_are_added() {
 #[test]
 fn recomputation_changes_no_loss() {
     let sandbox = sandbox();
-    sandbox.write("words/vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\ncat\nsat\non\na\nmat");
+    sandbox
+        .write("words/vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\ncat\nsat\non\na\nmat");
     sandbox.write("more.txt", text(1, 20));
     let runs = [
         "tiny.toml",
@@ -84,7 +93,9 @@ fn recomputation_changes_no_loss() {
     for (index, recipe) in runs.into_iter().enumerate() {
         let [kept, recomputed] = [false, true].map(|recompute| {
             let run = format!("{index}-{recompute}");
-            sandbox.run(&format!("train {recipe} out={run} steps=10 micro_batch=3 recompute={recompute} {ON_THE_CPU}"));
+            sandbox.run(&format!(
+                "train {recipe} out={run} steps=10 micro_batch=3 recompute={recompute} {ON_THE_CPU}"
+            ));
             ["loss", "grad_norm"].map(|field| sandbox.metric(&run, "train", field)).concat()
         });
         assert_close(&recomputed, &kept, 1e-5, recipe);
@@ -105,7 +116,11 @@ fn mistakes_are_refused_before_the_first_step() {
         ("mem_len=3", &["mem_len"]),
     ];
     for (changes, parts) in cases {
-        sandbox.fails(&format!("train gpt2 model=base data=song.txt out=run {ON_THE_CPU} {changes}"), 2, parts);
+        sandbox.fails(
+            &format!("train gpt2 model=base data=song.txt out=run {ON_THE_CPU} {changes}"),
+            2,
+            parts,
+        );
     }
     sandbox.write("letters/added_tokens.json", json!({ "<pad>": 44 }).to_string());
     sandbox.fails(
@@ -129,7 +144,9 @@ fn wgpu_gives_the_losses_and_the_text_of_the_cpu() {
     assert_close(&wgpu, &cpu, 1e-4, "wgpu");
     assert_close(&recomputed, &cpu, 1e-4, "with recomputation");
     let [cpu, wgpu] = ["cpu", "wgpu"].map(|device| {
-        super::generate(&sandbox, "3", "the", &format!("tokens=20 temperature=1 devices={device}"))["text"].clone()
+        super::generate(&sandbox, "3", "the", &format!("tokens=20 temperature=1 devices={device}"))
+            ["text"]
+            .clone()
     });
     assert_eq!(wgpu, cpu);
 }
