@@ -12,7 +12,7 @@ const TEXT: &str = " = A title = \n\nIt wasn't raining in 東京,  so we walked 
                     went home, and the 12 cats were asleep on the mat.\n\n\nNobody knew why.";
 
 /// `model` is a folder, or a hub name.
-fn assert_same_model(sandbox: &Sandbox, model: &str, lr: f64) {
+fn assert_same_model(sandbox: &Sandbox, model: &str, lr: f64, logits_within: f64) {
     sandbox.write("prompt.txt", PROMPT);
     let theirs = |action, arguments| sandbox.ask("gpt2.py", action, arguments);
     let assert_same_predictions = |model: &str| {
@@ -27,7 +27,7 @@ fn assert_same_model(sandbox: &Sandbox, model: &str, lr: f64) {
         assert_eq!(json!(ids), expected["ids"]);
         let pass = Pass::evaluation();
         let logits = widened(ours.logits(ours.forward(&[&ids], 0, &pass), &pass));
-        assert_close(&logits, &numbers(&expected["logits"]), 1e-4, model);
+        assert_close(&logits, &numbers(&expected["logits"]), logits_within, model);
         assert_eq!(generate(sandbox, model, PROMPT, "tokens=50")["ids"], expected["following"]);
     };
     assert_same_predictions(model);
@@ -64,7 +64,7 @@ fn a_small_model_of_odd_sizes_matches_transformers() {
         "make",
         json!({ "folder": "odd", "file": "text.txt", "config": config }),
     );
-    assert_same_model(&sandbox, "odd", 1e-3);
+    assert_same_model(&sandbox, "odd", 1e-3, 1e-4);
 }
 
 #[test]
@@ -73,6 +73,7 @@ fn published_models_match_transformers() {
     let sandbox = Sandbox::with_real_hub();
     sandbox.write("text.txt", TEXT);
     for name in ["distilbert/distilgpt2", "openai-community/gpt2"] {
-        assert_same_model(&sandbox, name, 5e-5);
+        // Their logits reach −136, where transformers' own f32 is 1.3e-4 from its f64.
+        assert_same_model(&sandbox, name, 5e-5, 5e-4);
     }
 }

@@ -38,12 +38,12 @@ fn folder(sandbox: &Sandbox, name: &str) -> Folder {
 
 /// kiln reads `ours`, and transformers `theirs`.
 fn assert_same_tokens(sandbox: &Sandbox, ours: &Folder, theirs: &str) {
-    ours.config().unwrap();
+    // First, so that a hub model's files are in the cache.
+    let (_, tokenizer) = (ours.config().unwrap(), Tokenizer::of(ours).unwrap());
     let all = [texts(false), texts(true)].concat();
     let expected =
         python(sandbox, "encode", json!({ "tokenizer": theirs, "texts": all, "seq_len": SEQ_LEN }));
-    for (row, own) in Tokenizer::of(ours).unwrap().encode(&all, SEQ_LEN).unwrap().iter().enumerate()
-    {
+    for (row, own) in tokenizer.encode(&all, SEQ_LEN).unwrap().iter().enumerate() {
         let (ids, types) = (&expected[row]["input_ids"], &expected[row]["token_type_ids"]);
         assert_eq!((&json!(own.ids), &json!(own.types)), (ids, types), "{theirs}: {:?}", all[row]);
     }

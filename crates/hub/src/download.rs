@@ -97,6 +97,20 @@ struct Bar {
     file: String,
 }
 
+impl Bar {
+    /// A file that is cached starts too, but goes straight to its end.
+    fn reach(&self, bytes: u64) {
+        let total = self.bar.length().unwrap_or(0);
+        if self.bar.position() == 0
+            && (1..total).contains(&bytes)
+            && !std::io::stderr().is_terminal()
+        {
+            note!("downloading {} ({})", self.file, indicatif::HumanBytes(total));
+        }
+        self.bar.set_position(bytes);
+    }
+}
+
 impl ProgressHandler for Bar {
     fn on_progress(&self, event: &ProgressEvent) {
         let ProgressEvent::Download(event) = event else { return };
@@ -107,15 +121,12 @@ impl ProgressHandler for Bar {
                     .set_style(ProgressStyle::with_template(template).expect("a valid template"));
                 self.bar.set_length(*total_bytes);
                 self.bar.set_message(self.file.clone());
-                if !std::io::stderr().is_terminal() {
-                    note!("downloading {} ({})", self.file, indicatif::HumanBytes(*total_bytes));
-                }
             }
             DownloadEvent::Progress { files } => {
-                files.iter().for_each(|file| self.bar.set_position(file.bytes_completed));
+                files.iter().for_each(|file| self.reach(file.bytes_completed))
             }
             DownloadEvent::AggregateProgress { bytes_completed, .. } => {
-                self.bar.set_position(*bytes_completed)
+                self.reach(*bytes_completed)
             }
             DownloadEvent::Complete => {}
         }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use tokenizers::{AddedToken, EncodeInput, Encoding, TruncationParams};
+use tokenizers::{AddedToken, EncodeInput, Encoding, TruncationParams, truncate_encodings};
 
 use crate::{Error, Folder, Result, files, refuse};
 
@@ -165,26 +165,46 @@ impl Tokenizer {
         inner
             .with_truncation(Some(TruncationParams { max_length: limit, ..Default::default() }))
             .map_err(failed)?;
-        let compact = |encoding: Encoding| Encoded {
-            ids: encoding.get_ids().into(),
-            types: encoding.get_type_ids().iter().map(|&kind| kind.min(255) as u8).collect(),
-            is_truncated: !encoding.get_overflowing().is_empty(),
-        };
         let mut all = Vec::with_capacity(texts.len());
         for chunk in texts.chunks(CHUNK) {
             let inputs = chunk.iter().map(|&(first, second)| match second {
                 Some(second) => EncodeInput::from((first, second)),
                 None => first.into(),
             });
-            all.extend(
-                inner
-                    .encode_batch_fast(inputs.collect(), true)
-                    .map_err(failed)?
-                    .into_iter()
-                    .map(compact),
-            );
+            let encodings = inner.encode_batch_fast(inputs.collect(), true).map_err(failed)?;
+            for (mut encoding, &(first, second)) in encodings.into_iter().zip(chunk) {
+                let is_truncated = !encoding.get_overflowing().is_empty();
+                // An odd token goes to the longer text. The library stops reading each at the limit,
+                // and so cannot tell which of two long ones that is.
+                let is_odd = is_truncated && (limit - own) % 2 == 1;
+                if let Some(second) =
+                    second.filter(|text| is_odd && text.len().min(first.len()) >= limit)
+                {
+                    encoding = self.cut_whole_pair(first, second, limit - own).map_err(failed)?;
+                }
+                let types =
+                    encoding.get_type_ids().iter().map(|&kind| kind.min(255) as u8).collect();
+                all.push(Encoded { ids: encoding.get_ids().into(), types, is_truncated });
+            }
         }
         Ok(all)
+    }
+
+    /// `tokens` of the two texts, and the special tokens.
+    fn cut_whole_pair(
+        &self,
+        first: &str,
+        second: &str,
+        tokens: usize,
+    ) -> tokenizers::Result<Encoding> {
+        let (first, mut second) =
+            (self.inner.encode_fast(first, false)?, self.inner.encode_fast(second, false)?);
+        second.set_type_ids(vec![1; second.len()]);
+        let cut = TruncationParams { max_length: tokens, ..Default::default() };
+        let (mut first, mut second) = truncate_encodings(first, Some(second), &cut)?;
+        // The library would pair each piece that was cut off with each other one.
+        second.iter_mut().chain([&mut first]).for_each(|text| text.set_overflowing(Vec::new()));
+        self.inner.post_process(first, second, true)
     }
 
     /// Appends the ids of `lines` to `ids`, with no special tokens.
