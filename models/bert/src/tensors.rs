@@ -76,9 +76,11 @@ impl Bert {
         let values = HostValues::of_parameters(self);
         let mut tensors = Vec::new();
         for (Stored { names, shape }, (_, values)) in self.layout.iter().zip(&values) {
-            let parts = names.iter().zip(values.chunks(values.len() / names.len()));
+            let parts = names.iter().cloned().zip(values.chunks(values.len() / names.len()));
+            let copy = decoder_bias(&names[0]).filter(|_| !self.config.tie_word_embeddings);
+            let parts = parts.chain(copy.map(|name| (name, &values[..])));
             tensors.extend(parts.map(|(name, values)| NamedTensor {
-                name: name.clone(),
+                name,
                 shape: shape.clone(),
                 values,
             }));
@@ -110,12 +112,16 @@ fn spellings(name: &str) -> Vec<String> {
     let old = name
         .replace("LayerNorm.weight", "LayerNorm.gamma")
         .replace("LayerNorm.bias", "LayerNorm.beta");
-    let decoder = name
-        .replace("predictions.bias", "predictions.decoder.bias")
-        .replace("lm_head.bias", "lm_head.decoder.bias");
     let bare =
         |name: &str| name.trim_start_matches("bert.").trim_start_matches("roberta.").to_owned();
-    vec![name.into(), bare(name), bare(&old), old, decoder]
+    decoder_bias(name).into_iter().chain([name.into(), bare(name), bare(&old), old]).collect()
+}
+
+/// transformers has the bias of masked words twice. If they are not tied, this is the one that it uses.
+fn decoder_bias(name: &str) -> Option<String> {
+    ["cls.predictions.bias", "lm_head.bias"]
+        .contains(&name)
+        .then(|| name.replace(".bias", ".decoder.bias"))
 }
 
 /// The one place that knows every tensor's name, shape and starting values.
