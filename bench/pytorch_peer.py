@@ -33,7 +33,7 @@ def argument_parser(description: str | None, default_modes: str) -> argparse.Arg
     add = parser.add_argument
     add("--modes", nargs="+", choices=timing.MODES, help=f"default: {default_modes}")
     add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--precision", choices=["bf16", "f32"], default="bf16")
+    add("--precision", choices=["bf16", "f32"], help="default: bf16 where the device has it")
     add("--steps", type=positive, default=30, help=f"in each of {timing.REPEATS} timed repeats")
     add("--seed", type=int, default=0)
     return parser
@@ -45,11 +45,17 @@ def choose_modes(args: argparse.Namespace, on_cpu: list[str]) -> list[str]:
     return [mode for mode in timing.MODES if mode in modes]
 
 
+@functools.cache
+def precision(wanted: str | None, device: str) -> str:
+    # Without the instructions, PyTorch multiplies bf16 in scalar code, for minutes a step.
+    has_bf16 = device == "cuda" or torch.cpu._is_avx512_bf16_supported()
+    return wanted or ("bf16" if has_bf16 else "f32")
+
+
 def autocast(args: argparse.Namespace) -> Any:
+    is_on = precision(args.precision, args.device) == "bf16"
     # Autocast's cache of weights cannot be captured.
-    return torch.autocast(
-        args.device, torch.bfloat16, enabled=args.precision == "bf16", cache_enabled=False
-    )
+    return torch.autocast(args.device, torch.bfloat16, enabled=is_on, cache_enabled=False)
 
 
 def clip_and_update(optimizer: torch.optim.Optimizer, clip: float) -> None:
@@ -138,6 +144,7 @@ def time_steps(
     return timing.speed(seconds, tokens, args.steps) | {
         "loss": loss.item(),
         "peak_bytes": torch.cuda.max_memory_allocated() if on_cuda else None,
+        "precision": precision(args.precision, args.device),
         "torch": torch.__version__,
         "device": torch.cuda.get_device_name() if on_cuda else "cpu",
     }
