@@ -208,7 +208,7 @@ def compiled(function: Callable[..., Tensor]) -> Any:
 class Trainer:
     def __init__(self, args: argparse.Namespace, variant: Variant) -> None:
         self.args, self.variant, self.model = args, variant, Model(args)
-        is_bf16 = pytorch_peer.precision(args.precision, args.device) == "bf16"
+        is_bf16 = peer.precision(args.precision, args.device) == "bf16"
         self.dtype = torch.bfloat16 if is_bf16 else torch.float32
         self.optimizer = torch.optim.Adam(
             self.model.parameters, args.lr, fused=True, capturable=variant.mode == "graphed"

@@ -69,19 +69,34 @@ struct Block<'a> {
 impl Block<'_> {
     #[inline(always)]
     fn run<V: Vector, const PAIRS: bool>(&self, columns: &Range<usize>, out: &mut MatrixMut<f32>) {
-        for row in (0..out.rows).step_by(TILE_ROWS) {
+        // Generation multiplies one row, which leaves registers for four panels on any CPU.
+        if out.rows == 1 {
+            self.tiles::<V, PAIRS, 1>(4, columns, out);
+        } else {
+            self.tiles::<V, PAIRS, TILE_ROWS>(V::TILE_VECTORS, columns, out);
+        }
+    }
+
+    #[inline(always)]
+    fn tiles<V: Vector, const PAIRS: bool, const ROWS: usize>(
+        &self,
+        widest: usize,
+        columns: &Range<usize>,
+        out: &mut MatrixMut<f32>,
+    ) {
+        for row in (0..out.rows).step_by(ROWS) {
             let mut column = columns.start;
             while column < columns.end {
                 // Five vectors run as three and two: a tile of one cannot hide its sums' latency.
                 let vectors = match (columns.end - column).div_ceil(LANES) {
-                    5 => 3.min(V::TILE_VECTORS),
-                    remaining => remaining.min(V::TILE_VECTORS),
+                    5 => 3.min(widest),
+                    remaining => remaining.min(widest),
                 };
                 match vectors {
-                    4 => self.tile::<V, PAIRS, 4>(row, column, out),
-                    3 => self.tile::<V, PAIRS, 3>(row, column, out),
-                    2 => self.tile::<V, PAIRS, 2>(row, column, out),
-                    _ => self.tile::<V, PAIRS, 1>(row, column, out),
+                    4 => self.tile::<V, PAIRS, ROWS, 4>(row, column, out),
+                    3 => self.tile::<V, PAIRS, ROWS, 3>(row, column, out),
+                    2 => self.tile::<V, PAIRS, ROWS, 2>(row, column, out),
+                    _ => self.tile::<V, PAIRS, ROWS, 1>(row, column, out),
                 }
                 column += vectors * LANES;
             }
@@ -89,7 +104,7 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn tile<V: Vector, const PAIRS: bool, const VECTORS: usize>(
+    fn tile<V: Vector, const PAIRS: bool, const ROWS: usize, const VECTORS: usize>(
         &self,
         row: usize,
         column: usize,
@@ -118,7 +133,7 @@ impl Block<'_> {
                 // SAFETY: `multiply` checked that every panel has this word.
                 *vector = V::load_f32(unsafe { std::slice::from_raw_parts(at, LANES) });
             }
-            for (sums, line) in sums.iter_mut().zip(&lines) {
+            for (sums, line) in sums.iter_mut().zip(&lines[..ROWS]) {
                 // SAFETY: `multiply` checked that every line has this word.
                 let left = V::splat(unsafe { line.add(word).read_unaligned() });
                 for (sum, &right) in sums.iter_mut().zip(&right) {
