@@ -102,7 +102,7 @@ impl Stream<'_> {
             "csv" | "tsv" | "json" => {
                 let examples = Examples::read(
                     path,
-                    &Columns { text: column.map(Into::into), ..Columns::default() },
+                    &Columns { text: Some(name.into()), ..Columns::default() },
                     None,
                     false,
                 )?;
@@ -144,11 +144,8 @@ impl Stream<'_> {
             let Ok(object) = serde_json::from_str::<serde_json::Map<_, _>>(line) else {
                 refuse!("{place} is not a JSON object. Put one on each line.");
             };
-            match object
-                .iter()
-                .find(|(name, _)| name.eq_ignore_ascii_case(key))
-                .map(|(_, value)| value)
-            {
+            let in_any_case = || object.iter().find(|(name, _)| name.eq_ignore_ascii_case(key));
+            match object.get(key).or_else(|| Some(in_any_case()?.1)) {
                 Some(Value::String(text)) => self.add(with_plain_line_ends(text), true)?,
                 Some(Value::Null) => {}
                 _ => refuse!(

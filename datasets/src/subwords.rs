@@ -1,12 +1,11 @@
 //! Plain text as one stream of subword ids.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use indicatif::ProgressBar;
 use kiln_hub::{Result, Tokenizer};
 
 use crate::read::{extension, read_pieces};
-use crate::wikitext::{Split, entries, split_files};
 use crate::{Columns, Examples};
 
 /// The ids of all lines of `files`, in order, with no special tokens. A table gives the texts in
@@ -37,21 +36,6 @@ pub fn subwords(files: &[PathBuf], columns: &Columns, tokenizer: &Tokenizer) -> 
     }
     bar.finish_and_clear();
     Ok(ids)
-}
-
-/// The `.txt`, `.md`, `.jsonl` and `.parquet` files in `folder`, by name, but for those of a validation or test split.
-pub fn text_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let is_text =
-        |name: &str| ["txt", "md", "jsonl", "parquet"].contains(&extension(name.as_ref()).as_str());
-    let mut others = Vec::new();
-    for split in [Split::Valid, Split::Test] {
-        others.extend(
-            split_files(folder, split)?.into_iter().chain(crate::split_table(folder, split, "")?),
-        );
-    }
-    let files =
-        entries(folder)?.into_iter().filter(|(name, path)| is_text(name) && !others.contains(path));
-    Ok(files.map(|(_, path)| path).collect())
 }
 
 /// A hash of `ids`.

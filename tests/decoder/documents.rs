@@ -1,6 +1,6 @@
 //! Files become the ids that the tokenizer gives their whole text.
 
-use kiln_datasets::{Cache, Documents};
+use kiln_datasets::{Cache, Documents, Split, text_files};
 use kiln_gpt2::{Folder, Tokenizer};
 use kiln_ops::random::draw;
 
@@ -59,4 +59,39 @@ fn wikitext_has_the_same_ids_as_text_and_as_parquet() {
     sandbox.write("wiki.test.raw", " \n = a = \n \n b c \n \n");
     sandbox.write("test.parquet", text_column(&["", " = a = \n", "", " b c \n", ""]));
     assert_eq!(ids(&sandbox, &["test.parquet"]), ids(&sandbox, &["wiki.test.raw"]));
+}
+
+#[test]
+fn a_folder_is_read_to_its_depth_and_no_other_split_is_trained_on() {
+    let sandbox = Sandbox::new();
+    let names = [
+        "plain/2024/b.TXT",
+        "plain/a.rst",
+        "plain/test-results.md",
+        "plain/._a.txt",
+        "plain/held.txt",
+        "plain/dev.txt",
+        "plain/test/c.txt",
+        "plain/picture.png",
+        "hub/README.md",
+        "hub/data/train-00000-of-00001-a09b.parquet",
+        "hub/data/train2.jsonl",
+        "hub/data/validation-0.jsonl",
+        "plain/run/config.toml",
+        "plain/run/metrics.jsonl",
+    ];
+    names.iter().for_each(|name| sandbox.write(name, "a"));
+    let held = sandbox.path("plain/2024/../held.txt");
+    let cases: [(_, _, &[usize]); 6] = [
+        ("plain", Split::Train, &[0, 1, 2]),
+        ("plain", Split::Valid, &[5]),
+        ("plain", Split::Test, &[6]),
+        ("hub", Split::Train, &[9, 10]),
+        ("hub", Split::Valid, &[11]),
+        ("hub", Split::Test, &[]),
+    ];
+    for (folder, split, expected) in cases {
+        let expected: Vec<_> = expected.iter().map(|&at| sandbox.path(names[at])).collect();
+        assert_eq!(text_files(&sandbox.path(folder), split, Some(&held)).unwrap(), expected);
+    }
 }

@@ -52,6 +52,9 @@ fn the_seed_decides_what_is_drawn() {
     assert_eq!(text("top_p=0.9 seed=3"), text("top_p=0.9 seed=3"));
     assert_ne!(text("top_p=0.9 seed=3"), text("top_p=0.9 seed=4"));
     assert_eq!(text("top_k=1 temperature=5"), text(""));
+    assert_eq!(generate(&sandbox, "base", "-a", "tokens=2")["ids"].as_array().unwrap().len(), 2);
+    sandbox.fails("generate base tokens=3", 2, &["where the prompt belongs"]);
+    sandbox.fails("generate base the mem_len=3", 2, &["mem_len does not apply"]);
     sandbox.fails("generate base the top_p=2", 2, &["top_p"]);
     sandbox.fails("generate base the lr=1", 2, &["lr", "temperature"]);
 }

@@ -43,6 +43,7 @@ fn a_run_resumes_inside_an_epoch_without_the_model_that_it_started_from() {
     assert!(sandbox.weights("cut") == sandbox.weights("whole"));
     sandbox.write("song.txt", SONG.repeat(39) + "the dog sat on a mat\n");
     sandbox.fails("resume cut steps=30", 2, &["training data is not what"]);
+    sandbox.fails("eval cut", 2, &["not what cut was trained on"]);
 }
 
 #[test]

@@ -128,6 +128,16 @@ fn a_run_resumes_inside_an_epoch_without_the_model_that_it_started_from() {
         table("text,label", 3, 203, |text, colour| format!("{text},{}", COLOURS[colour])),
     );
     sandbox.fails("resume classify-cut steps=60", 2, &["training data is not what"]);
+    sandbox.fails("eval classify-cut", 2, &["not what classify-cut was trained on"]);
+}
+
+#[test]
+fn a_run_that_took_its_order_of_labels_from_a_model_resumes_and_is_scored() {
+    let sandbox = sandbox();
+    sandbox.tune("classify", "first", "data=colours.csv labels=[red,blue,green] steps=1");
+    sandbox.tune("classify", "run", "data=colours.csv model=first steps=2");
+    let resumed = sandbox.run("resume run steps=4");
+    assert_eq!(sandbox.run("eval run devices=cpu")["accuracy"], resumed["valid"]["accuracy"]);
 }
 
 #[test]

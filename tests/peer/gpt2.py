@@ -54,13 +54,12 @@ def mean_loss(model: Any, ids: torch.Tensor, seq_len: int, stride: int) -> torch
     return total / (len(ids) - 1)
 
 
-@torch.no_grad()
 def score(model: str, file: str, seq_len: int, stride: int) -> dict[str, Any]:
     loaded, ids = load(model, file)
+    loaded.requires_grad_(False)
     return {"loss": mean_loss(loaded, ids, seq_len, stride).item(), "tokens": len(ids) - 1}
 
 
-@torch.no_grad()
 def predict(model: str, file: str, tokens: int) -> dict[str, Any]:
     """A file's ids, their logits, and the likeliest tokens after them."""
     loaded, ids = load(model, file)

@@ -85,6 +85,7 @@ enum Command {
         /// A run's folder, a Hugging Face folder or a hub name
         model: String,
         /// The text to continue
+        #[arg(allow_hyphen_values = true)]
         prompt: String,
         /// tokens= (100), temperature= (0: the likeliest token), top_k=, top_p=, seed=, devices=, precision=
         #[arg(value_name = "KEY=VALUE")]

@@ -8,11 +8,14 @@ use std::time::{Duration, Instant};
 
 use burn::module::Module;
 use indicatif::{ProgressBar, ProgressStyle};
-use kiln_hub::{Result, note, refuse};
+use kiln_hub::{Folder, Result, note, refuse};
 use kiln_train::{Backend, Batches, Outcome, Placement, Run, Task, Team, Totals};
 
 use crate::report::Report;
 use crate::settings::{Architecture, Layer, Settings};
+
+/// The file in a run that holds [`Task::fingerprints`].
+pub const FINGERPRINTS: &str = "fingerprints.json";
 
 pub trait Workload: Task + Sized {
     type Arch: Architecture;
@@ -137,4 +140,23 @@ pub fn check_held_out(changes: &Layer, keys: &[&str]) -> Result<()> {
         ),
         None => Ok(()),
     }
+}
+
+/// Refuses to score a held-out part with this `fingerprint` if the run of `model` held out another,
+/// since it may then have been trained on.
+pub fn check_unchanged(model: Option<&str>, changes: &Layer, fingerprint: &str) -> Result<()> {
+    let keys =
+        ["model", "data", "tokenizer", "vocab", "text", "text_pair", "label", "labels", "problem"];
+    let is_own = keys.iter().all(|key| changes.get(key).is_none());
+    let Some(run) = model.filter(|_| is_own).and_then(|model| Path::new(model).parent()) else {
+        return Ok(());
+    };
+    let stored = Folder::Local(run.into()).json(FINGERPRINTS)?.unwrap_or_default();
+    if stored.get("validation").is_some_and(|own| own != fingerprint) {
+        refuse!(
+            "the data is not what {} was trained on, so its held-out part cannot be found. Restore the data, or score a whole file with data=FILE.",
+            run.display()
+        );
+    }
+    Ok(())
 }

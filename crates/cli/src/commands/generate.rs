@@ -48,6 +48,9 @@ pub fn generate(
     if let Some(key) = changes.keys().find(|key| !KEYS.contains(key)) {
         refuse!("{key} is not a key of `kiln generate`. These are: {}.", KEYS.join(", "));
     }
+    if prompt.split_once('=').is_some_and(|(key, _)| KEYS.contains(&key)) {
+        refuse!("{prompt} stands where the prompt belongs. Put a prompt, or '', before it.");
+    }
     let device = Hardware::select(changes.text("devices").unwrap_or("auto"))?.swap_remove(0);
     let wanted = changes.text("precision").filter(|&name| name != "auto");
     let wanted = wanted.map(|name| if name == "f32" { Precision::F32 } else { Precision::Bf16 });
@@ -66,7 +69,15 @@ pub fn generate(
 }
 
 impl Request<'_> {
+    fn refuse_keys(&self, keys: &[&str], model: &str) -> Result<()> {
+        match keys.iter().find(|key| self.changes.get(key).is_some()) {
+            Some(key) => refuse!("{key} does not apply to {model}. Leave it out."),
+            None => Ok(()),
+        }
+    }
+
     fn subwords(&self, folder: &Folder) -> Result<Report> {
+        self.refuse_keys(&["vocab", "mem_len"], "GPT-2")?;
         let tokenizer = Tokenizer::of(
             &self.changes.text("tokenizer").map_or(Ok(folder.clone()), Folder::find)?,
         )?;
@@ -76,7 +87,7 @@ impl Request<'_> {
         prompt.extend(prompt.is_empty().then_some(end));
         if prompt.len() > model.config().n_positions {
             note!(
-                "the prompt has {} tokens, and the model reads the last {}",
+                "the prompt has {} tokens, and the model sees at most the last {}",
                 prompt.len(),
                 model.config().n_positions
             );
@@ -95,6 +106,7 @@ impl Request<'_> {
     }
 
     fn words(&self, folder: &Folder) -> Result<Report> {
+        self.refuse_keys(&["tokenizer"], "Transformer-XL")?;
         let given =
             self.changes.text("vocab").map(|path| Vocabulary::read(path.as_ref())).transpose()?;
         let Some(vocabulary) =

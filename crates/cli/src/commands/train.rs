@@ -48,6 +48,8 @@ fn start<W: Workload>(
     let job = Job::<W>::prepare(settings, &changes, None, None)?;
     let run = Run::create(&job.settings.out.clone().unwrap_or_else(|| new_folder(recipe, "")))?;
     job.task.store(run.folder())?;
+    let fingerprints = format!("{:#}\n", json!(job.task.fingerprints()));
+    files::write_text(&run.folder().join(workload::FINGERPRINTS), &fingerprints)?;
     job.execute(run, dashboard)
 }
 

@@ -87,6 +87,11 @@ impl Workload for Decoding {
             };
             (valid, test) = (read(Split::Valid)?, read(Split::Test)?);
             if valid.is_none() {
+                if test.is_none() && settings.eval.seq_len().or(settings.eval.stride).is_some() {
+                    refuse!(
+                        "eval.seq_len and eval.stride do not apply to held-out blocks. Leave them out, or add valid=FILE."
+                    );
+                }
                 let (rest, held) = hold_out(&text, settings)?;
                 (chosen, valid) = (Some(rest), Some(held));
             }
@@ -144,18 +149,20 @@ impl Workload for Decoding {
         let is_one_file = is_given && settings.data.as_ref().is_some_and(|path| !path.is_dir());
         let found = splits
             .into_iter()
-            .filter(|_| !is_one_file)
+            .filter(|_| !is_one_file || changes.get("valid").is_some())
             .find_map(|split| Some((split, read(split).transpose()?)));
         let (split, windows) = match found {
             Some((split, text)) => (split, scored(text?, &settings)?),
-            // Data with no splits is scored whole, unless the run trained on it.
+            // Data that the command names, and that has no splits, is scored whole.
             None if is_one_file || (is_given && wanted.is_none()) => {
                 (wanted.unwrap_or(Split::Test), scored(training()?, &settings)?)
             }
             None if wanted == Some(Split::Test) || !settings.evaluates() => return Err(missing()),
             None => {
                 workload::check_held_out(changes, &["seed", "eval.seq_len", "eval.stride"])?;
-                (Split::Valid, hold_out(&training()?, &settings)?.1)
+                let held = hold_out(&training()?, &settings)?.1;
+                workload::check_unchanged(Some(model), changes, &held.fingerprint())?;
+                (Split::Valid, held)
             }
         };
         placement.check_memory(settings.arch.parameters() as u64, Purpose::Evaluation, &windows)?;

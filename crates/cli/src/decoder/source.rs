@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use indicatif::HumanCount;
-use kiln_datasets::{Cache, Documents, Split, WikiText, split_files, split_table, text_files};
+use kiln_datasets::{Cache, Documents, Split, WikiText, text_files};
 use kiln_hub::{Error, Result, Tokenizer, note, refuse};
 
 use super::Settings;
@@ -24,14 +24,7 @@ fn files(settings: &Settings, split: Split) -> Result<Vec<PathBuf>> {
         (_, Some(file)) if !file.is_dir() => {
             Ok(Vec::from_iter((split == Split::Train).then(|| file.clone())))
         }
-        (_, Some(folder)) => {
-            let folder = wikitext.within(folder);
-            match (split_files(&folder, split)?, split_table(&folder, split, "")?) {
-                (files, _) if !files.is_empty() => Ok(files),
-                (_, None) if split == Split::Train => text_files(&folder),
-                (_, table) => Ok(Vec::from_iter(table)),
-            }
-        }
+        (valid, Some(folder)) => text_files(&wikitext.within(folder), split, valid.as_deref()),
     }
 }
 

@@ -17,7 +17,7 @@ use super::source::{Set, Source};
 use super::{Data, Settings, tokenizer, trained, unit};
 use crate::report::Report;
 use crate::settings::Layer;
-use crate::workload::{announce, check_held_out, hold_out, with_progress};
+use crate::workload::{announce, check_held_out, check_unchanged, hold_out, with_progress};
 
 pub(super) fn scores(name: &str, scores: &[Score], unit: &str, totals: &Totals) -> Report {
     let mut report = Report::of_scores(scores, unit, totals);
@@ -84,6 +84,9 @@ pub(super) fn evaluate(mut settings: Settings, changes: &Layer, folder: &Folder)
     for set in &subject.sets {
         let (data, has_labels) =
             read(set, subject.is_held_out, &source, classes.as_ref(), &tokenizer, &settings)?;
+        if subject.is_held_out && settings.eval.seq_len().is_none() {
+            check_unchanged(settings.model.as_deref(), changes, &data.fingerprint())?;
+        }
         if !has_labels && submission.is_none() {
             let fix = if source.glue.is_some() {
                 "Add eval.predictions=FOLDER to write a submission"

@@ -101,9 +101,21 @@ impl Data for Labelled {
             .sequences
             .iter()
             .flat_map(|sequence| sequence.ids.iter().copied().chain([u32::MAX]));
-        fingerprint(
-            &ids.chain(self.rows.values.iter().map(|value| value.to_bits())).collect::<Vec<_>>(),
-        )
+        // In the model's order of labels, which is the only one that a run stores.
+        let mut values = self.rows.values.clone();
+        if let Some(outputs) = self.classes.outputs() {
+            let width = self.classes.labels.width();
+            for (row, own) in values.chunks_mut(width).zip(self.rows.values.chunks(width)) {
+                match own {
+                    [class] => row[0] = outputs[*class as usize] as f32,
+                    flags => outputs
+                        .iter()
+                        .zip(flags)
+                        .for_each(|(&output, &flag)| row[output as usize] = flag),
+                }
+            }
+        }
+        fingerprint(&ids.chain(values.into_iter().map(f32::to_bits)).collect::<Vec<_>>())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use kiln_datasets::{Columns, Examples, Glue, Split, split_files, split_table, text_files};
+use kiln_datasets::{Columns, Examples, Glue, Split, split_table, text_files};
 use kiln_hub::{Error, Result, refuse};
 
 use super::Settings;
@@ -54,10 +54,7 @@ impl<'a> Source<'a> {
                     Vec::from_iter(split_table(&glue.within(folder)?, split, name)?)
                 }
                 (Some(folder), None) if self.settings.task == "mlm" => {
-                    match split_files(folder, split)? {
-                        files if files.is_empty() && split == Split::Train => text_files(folder)?,
-                        files => files,
-                    }
+                    text_files(folder, split, self.settings.valid.as_deref())?
                 }
                 (Some(folder), None) => Vec::from_iter(split_table(folder, split, name)?),
                 (None, glue) => {

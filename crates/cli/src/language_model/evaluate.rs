@@ -15,7 +15,7 @@ use super::segments::Segments;
 use super::{Settings, architecture, trained};
 use crate::report::Report;
 use crate::settings::{Layer, Protocol};
-use crate::workload::{announce, with_progress};
+use crate::workload::{announce, check_unchanged, with_progress};
 
 pub(super) fn evaluate(mut settings: Settings, changes: &Layer, model: &str) -> Result<Report> {
     let placement = settings.placement()?;
@@ -34,7 +34,7 @@ pub(super) fn evaluate(mut settings: Settings, changes: &Layer, model: &str) -> 
         let text = corpus.required_text(Split::Train)?;
         (settings.eval_split().unwrap_or(Split::Test), tokens(&text, &vocabulary)?)
     } else {
-        split_to_score(&corpus, &settings, &vocabulary)?
+        split_to_score(&corpus, &settings, changes, &vocabulary)?
     };
     let segments = Segments::new(tokens.clone(), split, settings.protocol(split)?, &config)?;
     placement.check_memory(config.parameters() as u64, Purpose::Evaluation, &segments)?;
@@ -52,6 +52,7 @@ pub(super) fn evaluate(mut settings: Settings, changes: &Layer, model: &str) -> 
 fn split_to_score(
     corpus: &Corpus,
     settings: &Settings,
+    changes: &Layer,
     vocabulary: &Vocabulary,
 ) -> Result<(Split, Tokens)> {
     let wanted = settings.eval_split();
@@ -64,7 +65,9 @@ fn split_to_score(
         && settings.evaluates()
         && let Some(text) = corpus.text(Split::Train)?
     {
-        return Ok((Split::Valid, tokens(&text, vocabulary)?.hold_out(settings.seed).1));
+        let held = tokens(&text, vocabulary)?.hold_out(settings.seed).1;
+        check_unchanged(settings.model.as_deref(), changes, &held.fingerprint())?;
+        return Ok((Split::Valid, held));
     }
     Err(corpus.lacks(wanted.unwrap_or(Split::Test)))
 }
