@@ -185,10 +185,11 @@ impl Scores {
                 let content = self.by_key.row(row, sizes.visible_keys(query));
                 let position = self.by_position.row(row, sizes.visible_positions(query));
                 let scores = self.exponentials.row(row, 0..len);
-                let terms = content.chunks_exact(LANES).zip(position.chunks_exact(LANES));
+                let terms =
+                    content.as_chunks::<LANES>().0.iter().zip(position.as_chunks::<LANES>().0);
                 let mut peak = V::splat(f32::NEG_INFINITY);
                 for (i, ((content, position), to)) in
-                    terms.zip(scores.chunks_exact_mut(LANES)).enumerate()
+                    terms.zip(scores.as_chunks_mut::<LANES>().0).enumerate()
                 {
                     let mut score = V::load(content);
                     if positions.is_some() {
@@ -202,11 +203,8 @@ impl Scores {
             }
             for (row, query) in block.queries.clone().enumerate() {
                 let mut sum = V::zero();
-                for score in self
-                    .exponentials
-                    .row(row, 0..sizes.visible_keys(query).len())
-                    .chunks_exact_mut(LANES)
-                {
+                let scores = self.exponentials.row(row, 0..sizes.visible_keys(query).len());
+                for score in scores.as_chunks_mut::<LANES>().0 {
                     let term = (V::load(score) - V::splat(peaks[row])).exp();
                     term.store(score);
                     sum = sum + term;

@@ -203,7 +203,7 @@ pub(super) fn attend<E: Float>(
     for half in 0..2usize {
         let (sum, query) = (exchange.sum(sums[half], 0u32, 2u32), first_query + row_in(half));
         sums[half] = 1.0f32 / sum;
-        if query < sizes.queries && lane() % 4 == 0 {
+        if query < sizes.queries && lane().is_multiple_of(4) {
             log_sums[pair * sizes.padded_queries + query] = most[half] + sum.ln();
         }
     }
