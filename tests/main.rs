@@ -7,6 +7,7 @@ mod decoder;
 mod devices;
 mod encoder;
 mod errors;
+mod every_model;
 mod golden;
 mod hub;
 mod peer;

@@ -111,6 +111,31 @@ fn what_would_make_another_run_is_refused() {
 }
 
 #[cfg(unix)]
+#[test]
+fn a_save_that_fails_names_its_file_and_leaves_the_checkpoint_before() {
+    let sandbox = whole_and_cut("");
+    // A limit on the size of a file stands in for a full disk. Only a checkpoint reaches it.
+    let blocks = (sandbox.read(&format!("whole/{LAST}")).len() / 512 - 1).to_string();
+    let mut shell = sandbox.program("sh");
+    shell.args([
+        "-c",
+        "trap '' XFSZ; ulimit -f $1; exec \"$2\" resume cut",
+        "sh",
+        &blocks,
+        env!("CARGO_BIN_EXE_kiln"),
+    ]);
+    let output = shell.output().unwrap();
+    assert!(
+        output.status.code() == Some(1) && stderr(&output).contains(LAST),
+        "{}",
+        stderr(&output)
+    );
+    assert_eq!(sandbox.list("cut/checkpoints"), ["step-00000023.safetensors"]);
+    sandbox.run("resume cut");
+    assert_identical(&sandbox);
+}
+
+#[cfg(unix)]
 fn signal(process: &Child, name: &str) {
     let mut kill = std::process::Command::new("sh");
     assert!(

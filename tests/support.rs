@@ -146,7 +146,7 @@ impl Sandbox {
         command
     }
 
-    fn program(&self, name: &str) -> Command {
+    pub fn program(&self, name: &str) -> Command {
         let mut command = Command::new(name);
         command.current_dir(self.folder.path()).env("KILN_CACHE", self.path("cache"));
         match &self.hub {

@@ -48,59 +48,80 @@ fn checksum<T: bytemuck::NoUninit>(values: &[T]) -> String {
     format!("{:016x}", xxh3_64(bytemuck::cast_slice(values)))
 }
 
-pub(crate) fn save<T: Task>(
-    path: &Path,
-    task: &T,
-    team: &Team<T::Model>,
-    progress: &Progress,
-) -> Result<()> {
-    let mut held: Vec<(String, Vec<usize>, HostValues)> = Vec::new();
-    let mut hold = |name: String, tensor: &Tensor<1>| {
-        held.push((name, tensor.dims().into(), HostValues::of(tensor.clone())))
-    };
-    let parameters = flat_values(team.model()).into_iter().zip(&team.replicas[0].moments);
-    for (name, ((_, weight), moments)) in task.parameter_names(team.model()).iter().zip(parameters)
-    {
-        hold(format!("weight.{name}"), &weight);
-        moments
-            .iter()
-            .enumerate()
-            .for_each(|(order, moment)| hold(format!("moment{}.{name}", order + 1), moment));
-    }
-    // Replicas and their micro-batches are in the order of their examples.
-    let parts: Vec<_> = team.replicas.iter().flat_map(|replica| replica.carried.values()).collect();
-    for index in 0..parts.first().map_or(0, |part| part.len()) {
-        let on_host = |part: &&Vec<Tensor<3>>| {
-            HostValues::of(part[index].clone())
-                .to_tensor(&burn::tensor::Device::flex())
-                .reshape(part[index].dims())
+/// A run's state at one step. On the CPU it shares its tensors with training, which copies each
+/// when it first changes it.
+pub(crate) struct Snapshot {
+    held: Vec<(String, Vec<usize>, HostValues)>,
+    /// Without its checksums.
+    state: State,
+}
+
+impl Snapshot {
+    pub(crate) fn of<T: Task>(task: &T, team: &Team<T::Model>, progress: &Progress) -> Self {
+        let mut held: Vec<(String, Vec<usize>, HostValues)> = Vec::new();
+        let mut hold = |name: String, tensor: &Tensor<1>| {
+            held.push((name, tensor.dims().into(), HostValues::of(tensor.clone())))
         };
-        let joined = Tensor::<3>::cat(parts.iter().map(on_host).collect(), 0);
-        held.push((format!("carried.{index}"), joined.dims().into(), HostValues::of(joined)));
+        let parameters = flat_values(team.model()).into_iter().zip(&team.replicas[0].moments);
+        for (name, ((_, weight), moments)) in
+            task.parameter_names(team.model()).iter().zip(parameters)
+        {
+            hold(format!("weight.{name}"), &weight);
+            moments
+                .iter()
+                .enumerate()
+                .for_each(|(order, moment)| hold(format!("moment{}.{name}", order + 1), moment));
+        }
+        // Replicas and their micro-batches are in the order of their examples.
+        let parts: Vec<_> =
+            team.replicas.iter().flat_map(|replica| replica.carried.values()).collect();
+        for index in 0..parts.first().map_or(0, |part| part.len()) {
+            let on_host = |part: &&Vec<Tensor<3>>| {
+                HostValues::of(part[index].clone())
+                    .to_tensor(&burn::tensor::Device::flex())
+                    .reshape(part[index].dims())
+            };
+            let joined = Tensor::<3>::cat(parts.iter().map(on_host).collect(), 0);
+            held.push((format!("carried.{index}"), joined.dims().into(), HostValues::of(joined)));
+        }
+
+        let state = State {
+            progress: progress.clone(),
+            updates: team.updates,
+            fingerprints: task.fingerprints(),
+            checksums: BTreeMap::new(),
+        };
+        Self { held, state }
     }
 
-    let checksums = held.iter().map(|(name, _, values)| (name.clone(), checksum(values))).collect();
-    let state = State {
-        progress: progress.clone(),
-        updates: team.updates,
-        fingerprints: task.fingerprints(),
-        checksums,
-    };
-    let state = serde_json::to_string(&state).map_err(|cause| Error::writing(path, cause))?;
-    let notes = [
-        ("kiln_format", FORMAT.to_string()),
-        ("state_checksum", checksum(state.as_bytes())),
-        ("state", state),
-    ];
-    let tensors: Vec<_> = held
-        .iter()
-        .map(|(name, shape, values)| NamedTensor {
-            name: name.clone(),
-            shape: shape.clone(),
-            values,
-        })
-        .collect();
-    write_safetensors(path, &tensors, HashMap::from(notes.map(|(key, note)| (key.into(), note))))
+    pub(crate) fn bytes(&self) -> u64 {
+        self.held.iter().map(|(.., values)| size_of_val(&values[..]) as u64).sum()
+    }
+
+    pub(crate) fn write(self, path: &Path) -> Result<()> {
+        let Self { held, mut state } = self;
+        state.checksums =
+            held.iter().map(|(name, _, values)| (name.clone(), checksum(values))).collect();
+        let state = serde_json::to_string(&state).map_err(|cause| Error::writing(path, cause))?;
+        let notes = [
+            ("kiln_format", FORMAT.to_string()),
+            ("state_checksum", checksum(state.as_bytes())),
+            ("state", state),
+        ];
+        let tensors: Vec<_> = held
+            .iter()
+            .map(|(name, shape, values)| NamedTensor {
+                name: name.clone(),
+                shape: shape.clone(),
+                values,
+            })
+            .collect();
+        write_safetensors(
+            path,
+            &tensors,
+            HashMap::from(notes.map(|(key, note)| (key.into(), note))),
+        )
+    }
 }
 
 /// A checkpoint that has been checked against its checksums.

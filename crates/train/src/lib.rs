@@ -10,6 +10,7 @@ mod placement;
 mod plan;
 mod replica;
 mod run;
+mod saver;
 pub mod scores;
 mod task;
 mod team;

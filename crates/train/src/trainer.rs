@@ -6,8 +6,9 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use crate::checkpoint::{self, Progress};
+use crate::checkpoint::{Progress, Snapshot};
 use crate::display::{self, Display};
+use crate::saver::Saver;
 use crate::{Batches, Best, Checkpoint, Error, Plan, Result, Run, Saving, Task, Team};
 
 /// Steps in a row without a finite update, after which a run stops.
@@ -63,9 +64,23 @@ pub fn train<T: Task>(
         dashboard,
     };
     let last_save = (progress.step, Instant::now());
-    let mut trainer =
-        Trainer { task, team, plan, run, progress, last_save, skipped: 0, tokens: 0, seconds: 0.0 };
-    display::within_learner(layout, move |display| trainer.train(display))?
+    let mut trainer = Trainer {
+        task,
+        team,
+        plan,
+        run,
+        progress,
+        last_save,
+        saver: Saver::default(),
+        skipped: 0,
+        tokens: 0,
+        seconds: 0.0,
+    };
+    display::within_learner(layout, move |display| {
+        let outcome = trainer.train(display);
+        // Even after an error, since the checkpoint in flight is the one to resume from.
+        trainer.saver.finish().and(outcome)
+    })?
 }
 
 struct Trainer<T: Task> {
@@ -75,6 +90,7 @@ struct Trainer<T: Task> {
     run: Arc<Run>,
     progress: Progress,
     last_save: (usize, Instant),
+    saver: Saver,
     /// Steps since the last finite update.
     skipped: usize,
     tokens: usize,
@@ -105,6 +121,7 @@ impl<T: Task> Trainer<T> {
                 break is_stopping;
             }
             self.step(display)?;
+            self.saver.check()?;
         };
         if !is_interrupted && self.progress.best.is_none() {
             task.export(self.team.model(), &self.run.model_folder())?;
@@ -197,8 +214,9 @@ impl<T: Task> Trainer<T> {
         let step = self.progress.step;
         self.last_save = (step, Instant::now());
         self.progress.metrics_bytes = self.run.sync_metrics()?;
-        checkpoint::save(&self.run.checkpoint_path(step), &*self.task, &self.team, &self.progress)?;
-        self.run.keep_checkpoints(self.plan.keep)
+        self.saver.save(&self.run, step, self.plan.keep, || {
+            Snapshot::of(&*self.task, &self.team, &self.progress)
+        })
     }
 
     fn diverged(&self) -> Error {

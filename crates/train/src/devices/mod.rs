@@ -12,6 +12,26 @@ use crate::{Precision, Result};
 
 const MOST_REPLICAS: usize = 1024;
 
+/// In bytes, within the limits of this process's container.
+pub(crate) struct MainMemory {
+    pub(crate) total: u64,
+    pub(crate) free: u64,
+}
+
+pub(crate) fn main_memory() -> Option<MainMemory> {
+    let system = System::new_with_specifics(
+        RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
+    )
+    .ok()?;
+    let mut memory = MainMemory { total: system.total_memory(), free: system.available_memory() };
+    if let Some(limits) = system.cgroup_limits() {
+        memory.total = memory.total.min(limits.total_memory);
+        // Its own figure of free memory counts cached files as used.
+        memory.free = memory.free.min(limits.total_memory.saturating_sub(limits.rss));
+    }
+    Some(memory).filter(|memory| memory.total > 0)
+}
+
 /// A way to compute, in `auto`'s order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
@@ -139,14 +159,7 @@ impl Hardware {
         if let Some(capacity) = gpu::capacity(&self.device) {
             return capacity;
         }
-        let system = System::new_with_specifics(
-            RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
-        );
-        let memory = system.ok().map(|system| {
-            let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-            system.total_memory().min(container)
-        });
-        Capacity { memory: memory.filter(|&bytes| bytes > 0), largest_buffer: None }
+        Capacity { memory: main_memory().map(|memory| memory.total), largest_buffer: None }
     }
 
     fn has_bf16(&self) -> bool {
