@@ -35,6 +35,7 @@ def argument_parser(description: str | None, default_modes: str) -> argparse.Arg
     add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--precision", choices=["bf16", "f32"], help="default: bf16 where the device has it")
     add("--steps", type=positive, default=30, help=f"in each of {timing.REPEATS} timed repeats")
+    add("--scores", action="store_true", help="evaluate, and do not train")
     add("--seed", type=int, default=0)
     return parser
 
@@ -119,7 +120,7 @@ def time_steps(
     args: argparse.Namespace, mode: str, step: Step, batches: list[Batch], tokens: list[int]
 ) -> dict[str, object]:
     """`tokens` counts the real tokens of each batch."""
-    on_cuda = args.device == "cuda"
+    on_cuda, first_step_at = args.device == "cuda", time.time()
 
     def clock() -> float:
         if on_cuda:
@@ -141,7 +142,9 @@ def time_steps(
         for batch in batches[part]:
             loss = step(batch)
         seconds.append(clock() - start)
-    return timing.speed(seconds, tokens, args.steps) | {
+    return {
+        "rates": timing.rates(seconds, tokens, args.steps),
+        "first_step_at": first_step_at,
         "loss": loss.item(),
         "peak_bytes": torch.cuda.max_memory_allocated() if on_cuda else None,
         "precision": precision(args.precision, args.device),
@@ -169,7 +172,8 @@ def report(
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()
             torch.manual_seed(args.seed)
-            result = measure(variant)
+            with torch.set_grad_enabled(not args.scores):
+                result = measure(variant)
         except Exception as error:  # noqa: BLE001 - the other variants can still be measured
             traceback.print_exc(limit=-8)
             result, status = {"error": f"{type(error).__name__}: {error}"[:1000]}, 1

@@ -257,9 +257,10 @@ class Trainer:
                     args.dropatt,
                 )
             loss = self.loss(model.words, x, batch[1:], self.cluster_sizes, multiple, args.dropout)
-        loss.backward()
-        model.words.table.grad.index_add_(0, batch[0].flatten(), embedded.grad.flatten(0, 1))
-        peer.clip_and_update(self.optimizer, args.clip)
+        if not args.scores:
+            loss.backward()
+            model.words.table.grad.index_add_(0, batch[0].flatten(), embedded.grad.flatten(0, 1))
+            peer.clip_and_update(self.optimizer, args.clip)
         # In place, because a captured graph reads the same addresses at every replay.
         torch._foreach_copy_(self.memory, remembered)
         return loss.detach()

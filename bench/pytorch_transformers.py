@@ -83,7 +83,7 @@ def load_model(args: argparse.Namespace) -> Any:
     if args.task == "gpt2":
         # Unset, transformers logs a warning in the forward pass, which splits the compiled graph.
         model.loss_type = "ForCausalLM"
-    return model.to(args.device).train()
+    return model.to(args.device).train(not args.scores)
 
 
 def measure(
@@ -106,8 +106,9 @@ def measure(
         optimizer.zero_grad(set_to_none=True)
         with peer.autocast(args):
             loss = forward(batch)
-        loss.backward()
-        peer.clip_and_update(optimizer, args.clip)
+        if not args.scores:
+            loss.backward()
+            peer.clip_and_update(optimizer, args.clip)
         return loss.detach()
 
     uploaded = [[tensor.to(args.device) for tensor in batch] for batch in batches]

@@ -1,7 +1,5 @@
 """How steps are counted and summed up, the same for kiln and its peers."""
 
-import statistics
-
 MODES = ["eager", "compiled", "graphed"]
 REPEATS = 3
 WARM_UP_STEPS = 5
@@ -16,11 +14,6 @@ def repeats(steps: int) -> list[slice]:
     return [slice(at, at + steps) for at in range(WARM_UP_STEPS, total_steps(steps), steps)]
 
 
-def speed(seconds: list[float], tokens: list[int], steps: int) -> dict[str, object]:
-    """From the seconds of each repeat, and the real tokens of every step of the run."""
-    rates = [sum(tokens[part]) / time for part, time in zip(repeats(steps), seconds, strict=True)]
-    return {
-        "seconds_per_step": statistics.median(seconds) / steps,
-        "spread": [min(seconds) / steps, max(seconds) / steps],
-        "tokens_per_second": statistics.median(rates),
-    }
+def rates(seconds: list[float], tokens: list[int], steps: int) -> list[float]:
+    """Tokens a second in each repeat, from its seconds and the real tokens of every step."""
+    return [sum(tokens[part]) / time for part, time in zip(repeats(steps), seconds, strict=True)]

@@ -12,6 +12,7 @@ from corpora import Lengths
 class Commands(NamedTuple):
     kiln: list[str]  # What follows `kiln train`.
     peer: list[str]  # A script and its arguments.
+    scoring: list[str]  # If any, what follows `kiln eval RUN`, which is timed in place of training.
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class TransformerXl:
     batch: int = 60
     seq_len: int = 150
     mem_len: int = 150
+    scores: bool = False
     text_and_words: tuple[str, str] | None = None  # The user's files; None: generated.
 
     def prepare(self, steps: int, folder: Path) -> Commands:
@@ -39,13 +41,16 @@ class TransformerXl:
         kiln = ["wt103", f"data={text}", f"vocab={words}", f"arch.d_embed={self.d_model}"]
         peer = ["pytorch_transformer_xl.py", f"--tokens={folder / 'ids'}"]
         sizes = asdict(self)
-        del sizes["text_and_words"]
+        del sizes["text_and_words"], sizes["scores"]
         for key, size in sizes.items():
             peer += [f"--{key.replace('_', '-')}", *map(str, np.atleast_1d(size))]
             if key != "vocabulary":
                 section = "" if key in ["batch", "seq_len", "mem_len"] else "arch."
                 kiln.append(f"{section}{key}={size}")
-        return Commands(kiln, peer)
+        if not self.scores:
+            return Commands(kiln, peer, [])
+        protocol = [f"{key}={sizes[key]}" for key in ["batch", "seq_len", "mem_len"]]
+        return Commands(kiln, [*peer, "--scores", "--dropout=0"], [f"data={text}", *protocol])
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Bert:
     batch: int = 32
     seq_len: int = 128
     arch: dict[str, int] = field(default_factory=dict)  # Changes to BERT-base.
+    scores: bool = False
 
     def prepare(self, steps: int, folder: Path) -> Commands:
         import folders  # Here, so that Transformer-XL runs without transformers.
@@ -62,7 +68,7 @@ class Bert:
         model, data = folder / "model", folder / "table.csv"
         words, count = folders.write_bert(self.arch, model), with_spare(steps) * self.batch
         corpora.write_table(words, self.lengths, self.is_paired, count, data)
-        return commands("classify", model=model, data=data, batch=self.batch, seq_len=self.seq_len)
+        return commands("classify", self, model, data)
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class Gpt2:
     batch: int
     seq_len: int
     arch: dict[str, int] = field(default_factory=dict)  # Changes to GPT-2 124M.
+    scores: bool = False
 
     def prepare(self, steps: int, folder: Path) -> Commands:
         import folders  # Here, so that Transformer-XL runs without transformers.
@@ -77,7 +84,7 @@ class Gpt2:
         model, data = folder / "model", folder / "text.txt"
         count = with_spare(steps) * self.batch * self.seq_len
         corpora.write_text(folders.write_gpt2(self.arch, model), count, data)
-        return commands("gpt2", model=model, data=data, batch=self.batch, seq_len=self.seq_len)
+        return commands("gpt2", self, model, data)
 
 
 def with_spare(steps: int) -> int:
@@ -85,10 +92,13 @@ def with_spare(steps: int) -> int:
     return steps + steps // 10 + 2
 
 
-def commands(recipe: str, **settings: object) -> Commands:
+def commands(recipe: str, workload: Bert | Gpt2, model: Path, data: Path) -> Commands:
+    settings = {"model": model, "data": data, "batch": workload.batch, "seq_len": workload.seq_len}
     kiln = [f"{key}={value}" for key, value in settings.items()]
     peer = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
-    return Commands([recipe, *kiln], ["pytorch_transformers.py", recipe, *peer])
+    peer += ["--scores"] if workload.scores else []
+    scoring = kiln[1:] if workload.scores else []
+    return Commands([recipe, *kiln], ["pytorch_transformers.py", recipe, *peer], scoring)
 
 
 Workload = TransformerXl | Bert | Gpt2
@@ -109,6 +119,18 @@ WORKLOADS: dict[str, Workload] = {
     "gpt2": Gpt2(batch=16, seq_len=1024),
     "gpt2-256": Gpt2(batch=4, seq_len=256),
     "gpt2-1024": Gpt2(batch=2, seq_len=1024),
+    "wt103-eval": TransformerXl(batch=10, seq_len=64, mem_len=640, scores=True),
+    "mrpc-eval": replace(MRPC, scores=True),
+    "gpt2-eval": Gpt2(batch=1, seq_len=1024, scores=True),
+    "sst2-tiny": Bert(
+        SST2,
+        is_paired=False,
+        batch=64,
+        arch=TINY_BERT | {"hidden_size": 128, "intermediate_size": 512},
+    ),
+    "bert-384": Bert(Lengths(384, 0, 384, 384), is_paired=False, batch=2, seq_len=384),
+    "distilgpt2": Gpt2(batch=1, seq_len=256, arch={"n_layer": 6}),
+    "xl-200": TransformerXl(n_layer=6, d_model=200, n_head=8, d_head=25, d_inner=800, batch=8),
     "tiny": TransformerXl(
         vocabulary=500,
         cutoffs=[50, 100, 300],

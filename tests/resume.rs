@@ -1,6 +1,6 @@
 //! A run that is stopped, in whatever way, goes on as if it had not been.
 
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
 use crate::support::{Sandbox, assert_close, stderr};
@@ -136,14 +136,6 @@ fn a_save_that_fails_names_its_file_and_leaves_the_checkpoint_before() {
 }
 
 #[cfg(unix)]
-fn signal(process: &Child, name: &str) {
-    let mut kill = std::process::Command::new("sh");
-    assert!(
-        kill.args(["-c", &format!("kill -{name} {}", process.id())]).status().unwrap().success()
-    );
-}
-
-#[cfg(unix)]
 #[test]
 fn a_signal_stops_a_run_and_one_command_continues_it() {
     const LONG: &str = "steps=1500 eval_every=100";
@@ -152,7 +144,7 @@ fn a_signal_stops_a_run_and_one_command_continues_it() {
     signal_hook::flag::register(signal_hook::consts::SIGHUP, unread).unwrap();
     let sandbox = Sandbox::new();
     sandbox.train_tiny("whole", LONG);
-    let logged = || sandbox.path("cut/metrics.jsonl").metadata().map_or(0, |file| file.len());
+    let logged = || sandbox.logged("cut");
     let start = format!("train tiny.toml out=cut save_every=50 {LONG}");
     for (line, name, status) in [
         (&*start, "INT", Some(130)),
@@ -167,10 +159,10 @@ fn a_signal_stops_a_run_and_one_command_continues_it() {
             std::thread::sleep(Duration::from_millis(1));
         }
         // Held still, so that it cannot finish while another process tries its folder.
-        signal(&process, "STOP");
+        crate::support::signal(process.id(), "STOP");
         sandbox.fails("resume cut", 2, &["another process is writing"]);
-        signal(&process, name);
-        signal(&process, "CONT");
+        crate::support::signal(process.id(), name);
+        crate::support::signal(process.id(), "CONT");
         assert_eq!(process.wait().unwrap().code(), status, "{name}");
         if status.is_some() {
             let newest = format!("step-{:08}.", sandbox.metric("cut", "train", "step").len());

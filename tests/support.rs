@@ -3,11 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
 pub const ON_THE_CPU: &str = "devices=cpu precision=f32";
+
+/// Each has a recipe in `tests/stored`, and there a run of it that an earlier kiln stopped at step 3.
+pub const MODELS: [&str; 4] = ["xl", "classify", "mlm", "gpt2"];
 
 /// A model of odd sizes with every part in use, which trains a step in a millisecond.
 const TINY: &str = r#"
@@ -72,6 +76,20 @@ impl Sandbox {
         sandbox
     }
 
+    /// With a copy of `tests/stored`.
+    pub fn with_stored() -> Self {
+        let (sandbox, stored) = (Self::new(), repository().join("tests/stored"));
+        for entry in walkdir::WalkDir::new(&stored).into_iter().map(Result::unwrap) {
+            if entry.file_type().is_file() {
+                sandbox.write(
+                    entry.relative_path().to_str().unwrap(),
+                    fs::read(entry.path()).unwrap(),
+                );
+            }
+        }
+        sandbox
+    }
+
     /// With the outside data, which is beside the repository, as `shared/`.
     #[cfg(unix)]
     pub fn with_shared() -> Self {
@@ -101,6 +119,10 @@ impl Sandbox {
 
     pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap_or_else(|cause| panic!("{name}: {cause}"))
+    }
+
+    pub fn text(&self, name: &str) -> String {
+        String::from_utf8(self.read(name)).unwrap()
     }
 
     pub fn json(&self, name: &str) -> Value {
@@ -201,9 +223,19 @@ impl Sandbox {
 
     /// The `field` of each line of `split` in a run's `metrics.jsonl`.
     pub fn metric(&self, run: &str, split: &str, field: &str) -> Vec<f64> {
-        let text = String::from_utf8(self.read(&format!("{run}/metrics.jsonl"))).unwrap();
+        let text = self.text(&format!("{run}/metrics.jsonl"));
         let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         lines.filter(|line| line["split"] == split).map(|line| number(&line[field])).collect()
+    }
+
+    /// A run's losses in training, and then in validation.
+    pub fn losses(&self, run: &str) -> Vec<f64> {
+        ["train", "valid"].map(|split| self.metric(run, split, "loss")).concat()
+    }
+
+    /// The bytes of a run's metrics so far.
+    pub fn logged(&self, run: &str) -> u64 {
+        self.path(&format!("{run}/metrics.jsonl")).metadata().map_or(0, |file| file.len())
     }
 
     /// Trains `tiny.toml` in the folder `run`, and returns the loss of each step.
@@ -215,9 +247,29 @@ impl Sandbox {
 
 /// The JSON result of a command that succeeds.
 pub fn result_of(command: &mut Command) -> Value {
-    let output = command.arg("--json").output().unwrap();
+    serde_json::from_str(&output_of(command.arg("--json"))).unwrap()
+}
+
+/// The standard output of a command that succeeds.
+pub fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
     assert!(output.status.success(), "{command:?}\n{}", stderr(&output));
-    serde_json::from_slice(&output.stdout).unwrap()
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Waits until `is_so`. The limit only turns a hang into a failure.
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_so() {
+        assert!(started.elapsed() < Duration::from_secs(180), "never: {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+#[cfg(unix)]
+pub fn signal(process: impl std::fmt::Display, name: &str) {
+    output_of(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]));
 }
 
 pub fn stderr(output: &Output) -> String {

@@ -1,7 +1,7 @@
 //! Documents as one stream of GPT-2's ids, with the end token between each two.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -15,6 +15,9 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::read::{extension, parquet_texts, read_exactly, with_plain_line_ends};
 use crate::text::Ids;
 use crate::{Cache, Columns, Examples};
+
+/// Of JSON Lines, in which a line is held and parsed whole.
+const LONGEST_LINE: u64 = 256 << 20;
 
 /// The text of one task, and of all that wait for threads.
 const TASK_BYTES: usize = 256 << 10;
@@ -132,12 +135,19 @@ impl Stream<'_> {
 
     fn add_objects(&mut self, path: &Path, key: &str, bar: &ProgressBar) -> Result<()> {
         let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
-        for (before, line) in
-            (0..).zip(BufReader::new(files::decoded(bar.wrap_read(file))).split(b'\n'))
-        {
-            let line = line.map_err(|cause| Error::reading(path, cause))?;
+        let mut reader = BufReader::new(files::decoded(bar.wrap_read(file)));
+        for before in 0.. {
+            let (place, mut line) =
+                (format_args!("{}, line {}", path.display(), before + 1), Vec::new());
+            let read = (&mut reader).take(LONGEST_LINE + 1).read_until(b'\n', &mut line);
+            match read.map_err(|cause| Error::reading(path, cause))? as u64 {
+                0 => break,
+                1..=LONGEST_LINE => {}
+                _ => refuse!(
+                    "{place} is over the limit of 256 MiB. Put one JSON object on each line."
+                ),
+            }
             let line = files::as_text(&line, path, before)?.trim();
-            let place = format_args!("{}, line {}", path.display(), before + 1);
             if line.is_empty() {
                 continue;
             }

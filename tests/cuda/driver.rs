@@ -1,11 +1,13 @@
-//! Stands in for NVIDIA's driver and cuBLAS, so that kiln's CUDA path runs with no GPU. Kernels are
+//! Stands in for NVIDIA's driver, cuBLAS and NCCL, so that kiln's CUDA path runs with no GPU. Kernels are
 //! compiled and counted, but never run.
 //!
-//! `DRIVER_ARCH` is the GPU to claim: 80 or 90. The folder `DRIVER_OUT` gets each module's PTX, and
-//! `calls.txt`, which has a line for each launch, product, wait and allocation.
+//! There are four GPUs, of the architecture `DRIVER_ARCH`: 80 or 90. The folder `DRIVER_OUT` gets each
+//! module's PTX, and `gpu-N.txt` for each GPU in use, with a line for each launch, product, sum, wait
+//! and allocation.
 
 #![allow(non_snake_case)]
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_void};
 use std::fs::File;
 use std::io::Write;
@@ -15,17 +17,25 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 type Address = *mut c_void;
 
+#[repr(C)]
+struct Id([u8; 128]);
+
 unsafe extern "C" {
     fn calloc(count: usize, size: usize) -> Address;
     fn free(memory: Address);
 }
 
 static OUT: LazyLock<PathBuf> = LazyLock::new(|| std::env::var("DRIVER_OUT").unwrap().into());
-static CALLS: LazyLock<File> = LazyLock::new(|| File::create(OUT.join("calls.txt")).unwrap());
 static MODULES: AtomicUsize = AtomicUsize::new(0);
 
+thread_local! {
+    static GPU: Cell<usize> = const { Cell::new(0) };
+}
+
 fn record(call: String) {
-    (&*CALLS).write_all((call + "\n").as_bytes()).unwrap();
+    let path = OUT.join(format!("gpu-{}.txt", GPU.get()));
+    let mut file = File::options().append(true).create(true).open(path).unwrap();
+    file.write_all((call + "\n").as_bytes()).unwrap();
 }
 
 /// Functions that succeed. Each names only the leading arguments that it uses.
@@ -41,14 +51,26 @@ macro_rules! functions {
 }
 
 functions! {
-    [cuInit, cuCtxSetCurrent, cuFuncSetAttribute, cuEventRecord, cuEventDestroy_v2,
-        cuStreamWaitEvent, cuDeviceGetPCIBusId, cublasSetStream_v2, cublasSetMathMode] () {}
-    [cuDevicePrimaryCtxRetain, cuStreamCreate, cuEventCreate, cublasCreate_v2] (handle: *mut usize) {
+    [cuInit, cuFuncSetAttribute, cuEventRecord, cuEventDestroy_v2, cuDeviceGetPCIBusId,
+        cublasSetStream_v2, cublasSetMathMode, ncclGroupStart, ncclGroupEnd] () {}
+    [cuDevicePrimaryCtxRetain] (context: *mut usize, device: i32) {
+        *context = device as usize + 1;
+        GPU.set(device as usize);
+        record("open".into())
+    }
+    [cuCtxSetCurrent] (context: usize) { GPU.set(context - 1) }
+    [cuStreamWaitEvent] () { record("order".into()) }
+    [ncclGetUniqueId] (id: *mut [u8; 128]) { *id = [std::process::id() as u8; 128] }
+    [ncclCommInitRank] (_communicator: Address, size: i32, id: Id, rank: i32) {
+        record(format!("join as {rank} of {size} in group {}", id.0[127]))
+    }
+    [ncclAllReduce] (_from: Address, _to: Address, len: usize) { record(format!("sum {len}")) }
+    [cuStreamCreate, cuEventCreate, cublasCreate_v2] (handle: *mut usize) {
         *handle = 1
     }
     [cuDriverGetVersion] (version: *mut i32) { *version = 13000 }
-    [cuDeviceGetCount] (count: *mut i32) { *count = 1 }
-    [cuDeviceGet] (device: *mut i32) { *device = 0 }
+    [cuDeviceGetCount] (count: *mut i32) { *count = 4 }
+    [cuDeviceGet] (device: *mut i32, number: i32) { *device = number }
     [cuDeviceGetName] (name: *mut c_char) { name.copy_from(c"stand-in".as_ptr(), 9) }
     [cuDeviceTotalMem_v2] (bytes: *mut usize) { *bytes = 80 << 30 }
     [cuDeviceGetAttribute] (value: *mut i32, attribute: i32) {

@@ -6,7 +6,7 @@ use super::{SONG, sandbox, tune};
 use crate::support::{ON_THE_CPU, assert_close, number, text};
 
 #[test]
-fn last_batches_of_11_3_and_1_on_four_devices_give_the_weights_of_one() {
+fn failure_5_last_batches_of_11_3_and_1_on_four_devices_give_the_weights_of_one() {
     let sandbox = sandbox();
     for last in [11, 3, 1] {
         // Two full batches of 12 blocks. The last block is 3 tokens short.
@@ -24,6 +24,22 @@ fn last_batches_of_11_3_and_1_on_four_devices_give_the_weights_of_one() {
             [sandbox.metric(&run, "train", "loss"), sandbox.weight_values(&run)].concat()
         });
         assert_close(&four, &one, 1e-5, &format!("a last batch of {last}"));
+    }
+}
+
+#[test]
+fn blocks_of_10_and_40_targets_are_averaged_over_all_50() {
+    let sandbox = sandbox();
+    sandbox.write("cut.txt", &SONG.repeat(3)[..=50]);
+    let whole = sandbox.run(&format!("eval gpt2 model=base data=cut.txt {ON_THE_CPU}"));
+    let [together, apart, spread] =
+        ["micro_batch=2", "micro_batch=1", "devices=cpu,cpu"].map(|cut| {
+            let run = cut.replace('=', "-");
+            tune(&sandbox, &run, &format!("data=cut.txt steps=1 dropout=0 eval_every=0 {cut}"));
+            ["loss", "grad_norm", "tokens"].map(|field| sandbox.metric(&run, "train", field)[0])
+        });
+    for actual in [together, apart, spread] {
+        assert_close(&actual, &[number(&whole["loss"]), together[1], 50.0], 1e-5, "the step");
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::sandbox;
 
 #[test]
-fn a_bad_table_is_refused_by_file_and_line() {
+fn failure_2_a_bad_label_or_table_is_refused_by_file_and_line() {
     let sandbox = sandbox();
     let cases = [
         ("a.csv", "body,verdict\ncat,1\n", &["[\"body\", \"verdict\"]", "text=NAME"][..]),
@@ -57,7 +57,7 @@ fn a_bad_table_is_refused_by_file_and_line() {
 }
 
 #[test]
-fn a_bad_token_type_or_position_is_refused_on_the_host() {
+fn failure_2_a_bad_token_type_or_position_is_refused_on_the_host() {
     let sandbox = sandbox();
     let train = "train classify devices=cpu out=run data=pairs.csv model";
     sandbox.write("pairs.csv", "sentence1,sentence2,label\ncat,dog,0\ncat,zebra,1\n");

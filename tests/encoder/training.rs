@@ -80,13 +80,13 @@ fn masked_words_are_learnt_and_every_token_is_read() {
 }
 
 #[test]
-fn pairs_of_three_classes_train_the_same_on_any_devices() {
+fn failure_1_pairs_of_three_classes_train_the_same_on_any_devices() {
     let sandbox = sandbox();
     let pair = |text: &str, colour| format!("{text}\t{}\t{colour}", &text[..text.len() / 2]);
     // 23 are trained on, so each epoch ends in a batch of one.
     sandbox.write("pairs.tsv", table("premise\thypothesis\tlabel", 3, 25, pair));
     for (recipe, data) in [("mnli", "pairs.tsv"), ("mlm", "plain.txt seq_len=40")] {
-        for (precision, tolerance) in [("f32", 1e-4), ("bf16", 2e-2)] {
+        for (precision, tolerance) in [("f32", 1e-4), ("bf16", 2e-2), ("f16", 5e-3)] {
             let [one, many] = ["cpu", "cpu,cpu,cpu,cpu micro_batch=2"].map(|devices| {
                 let run = format!("{recipe}-{precision}-{}", devices.len());
                 sandbox.tune(
@@ -141,7 +141,7 @@ fn a_run_that_took_its_order_of_labels_from_a_model_resumes_and_is_scored() {
 }
 
 #[test]
-fn the_search_for_a_rate_plots_and_leaves_the_weights_alone() {
+fn failure_2_the_search_for_a_rate_plots_and_leaves_the_weights_alone() {
     let sandbox = sandbox();
     let before = sandbox.weights("base");
     let encoder =

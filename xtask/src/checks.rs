@@ -2,17 +2,17 @@
 
 use std::process::{Command, ExitCode};
 
-const TEST: &str = "cargo test --release --locked --workspace";
-
 fn step(line: &str, more: &[String]) -> Result<(), ExitCode> {
     eprintln!("$ {line} {}", more.join(" "));
     let mut words = line.split_whitespace();
     let mut command = Command::new(words.next().expect("a step names its program"));
+    command.env("RUSTDOCFLAGS", "--deny warnings");
     crate::run(command.args(words).args(more).current_dir(crate::root()))
 }
 
 pub fn test(arguments: &[String]) -> Result<(), ExitCode> {
-    step(&format!("{TEST} --no-default-features"), arguments)
+    let features = crate::kiln::chosen_features().unwrap_or(vec!["--no-default-features".into()]);
+    step("cargo test --release --locked --workspace", &[&features, arguments].concat())
 }
 
 pub fn ci() -> Result<(), ExitCode> {
@@ -24,10 +24,11 @@ pub fn ci() -> Result<(), ExitCode> {
         "mypy",
         &format!("{clippy} --no-default-features -- --deny warnings"),
         &format!("{clippy} --all-features -- --deny warnings"),
+        "cargo doc --release --locked --workspace --all-features --no-deps",
     ] {
         step(line, &[])?;
     }
     test(&[])?;
-    // With the GPU backends, and with the tests that need outside data, Python or a Vulkan driver.
-    step(&format!("{TEST} -- --include-ignored"), &[])
+    // The tests that need outside data, Python or other programs.
+    test(&["--".into(), "--ignored".into()])
 }

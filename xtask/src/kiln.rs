@@ -1,6 +1,6 @@
 //! Builds `kiln` with the backends that this machine can use, and runs it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 /// `cargo build` or `cargo run`, for the `kiln` command.
@@ -11,10 +11,23 @@ pub fn cargo(action: &str) -> Command {
     cargo
 }
 
+/// The cargo features in `KILN_FEATURES`, if it is set.
+pub fn chosen_features() -> Option<Vec<String>> {
+    let list = std::env::var("KILN_FEATURES").ok()?;
+    Some(vec!["--no-default-features".into(), format!("--features={list}")])
+}
+
 /// Leaves out the GPU backends where they are of no use. They double the time of a first build.
-pub fn features(arguments: &[String]) -> Option<&'static str> {
+pub fn features(arguments: &[String]) -> Vec<String> {
     let needs_gpu = may_have_gpu() || arguments.iter().any(|argument| names_gpu(argument));
-    (!needs_gpu).then_some("--no-default-features")
+    let by_need = || Vec::from_iter((!needs_gpu).then(|| "--no-default-features".into()));
+    chosen_features().unwrap_or_else(by_need)
+}
+
+/// Builds `kiln`, and returns its path.
+pub fn build(features: Vec<String>) -> Result<PathBuf, ExitCode> {
+    crate::run(cargo("build").args(features))?;
+    Ok(crate::target().join("release/kiln").with_extension(std::env::consts::EXE_EXTENSION))
 }
 
 pub fn run(arguments: &[String]) -> Result<(), ExitCode> {

@@ -1,19 +1,27 @@
 //! The `kiln` command.
 
 mod commands;
+mod comparison;
 mod decoder;
 mod encoder;
 mod language_model;
+mod page;
+mod progress;
+mod record;
 mod report;
 mod settings;
 mod workload;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use clap::{Parser, Subcommand};
-use kiln_hub::{Error, Result, note};
+use clap::{CommandFactory, Parser, Subcommand, ValueHint};
+use clap_complete::Shell;
+use kiln_hub::{Error, Result, mute_notes, note};
+use kiln_train::Cluster;
 
+use crate::commands::Stage;
 use crate::report::Report;
 
 /// Backs large tensors with huge pages, and keeps freed ones for the next step.
@@ -30,6 +38,7 @@ const EXAMPLES: &str = "Examples:
   kiln generate runs/notes 'Dear diary,' temperature=0.8
   kiln resume runs/base
   kiln eval runs/base eval.mem_len=1000
+  kiln report runs/base runs/other
   kiln recipes wt103 > mine.toml";
 
 /// Trains BERT, RoBERTa, GPT-2 and Transformer-XL on any devices, with the same result on all of them.
@@ -46,6 +55,9 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Train a model
+    #[command(
+        after_help = "Examples:\n  kiln train demo\n  kiln train mrpc seed=2 out=runs/mrpc-2\n  kiln train classify data=reviews.csv patience=2"
+    )]
     Train {
         /// A name from `kiln recipes`, or a TOML file
         recipe: String,
@@ -54,6 +66,9 @@ enum Command {
         changes: Vec<String>,
     },
     /// Continue a run from its latest checkpoint
+    #[command(
+        after_help = "Examples:\n  kiln resume runs/base\n  kiln resume runs/base devices=cuda:0 steps=300000"
+    )]
     Resume {
         /// The run's folder
         run: PathBuf,
@@ -62,6 +77,9 @@ enum Command {
         changes: Vec<String>,
     },
     /// Score a run's model, or model= under a recipe's protocol
+    #[command(
+        after_help = "Examples:\n  kiln eval runs/base eval.split=valid\n  kiln eval gpt2 data=notes.txt eval.stride=512"
+    )]
     Eval {
         /// A run's folder, or a recipe
         #[arg(value_name = "RECIPE|RUN")]
@@ -71,6 +89,7 @@ enum Command {
         changes: Vec<String>,
     },
     /// Label each row of a file with a classifier
+    #[command(after_help = "Examples:\n  kiln predict runs/reviews new.csv --json")]
     Predict {
         /// A run's folder, a Hugging Face folder or a hub name
         model: String,
@@ -81,6 +100,9 @@ enum Command {
         changes: Vec<String>,
     },
     /// Continue a text with GPT-2 or Transformer-XL
+    #[command(
+        after_help = "Examples:\n  kiln generate openai-community/gpt2 'Dear diary,' temperature=0.8"
+    )]
     Generate {
         /// A run's folder, a Hugging Face folder or a hub name
         model: String,
@@ -92,6 +114,7 @@ enum Command {
         changes: Vec<String>,
     },
     /// Try rising learning rates, and suggest one; no weights are saved
+    #[command(after_help = "Examples:\n  kiln lr-find classify data=reviews.csv optimizer=lamb")]
     LrFind {
         /// A name from `kiln recipes`, or a TOML file
         recipe: String,
@@ -99,24 +122,65 @@ enum Command {
         #[arg(value_name = "KEY=VALUE")]
         changes: Vec<String>,
     },
+    /// Write a page about a run, or compare several, with mean and spread over seeds
+    #[command(
+        after_help = "Examples:\n  kiln report runs/base\n  kiln report runs/mrpc-* out=mrpc.html"
+    )]
+    Report {
+        /// Runs' folders, and perhaps out=FILE
+        #[arg(value_name = "RUN", required = true, value_hint = ValueHint::DirPath)]
+        runs: Vec<String>,
+    },
     /// List the recipes, or print one as commented TOML
+    #[command(after_help = "Examples:\n  kiln recipes\n  kiln recipes wt103 > mine.toml")]
     Recipes {
         /// The recipe to print
         recipe: Option<String>,
     },
     /// List this machine's devices
+    #[command(after_help = "Examples:\n  kiln devices\n  kiln devices --check cuda:0")]
     Devices {
         /// Run every kernel against its reference, on all devices or on a list such as cuda:0,cpu
         #[arg(long, value_name = "LIST")]
         check: Option<Option<String>>,
     },
+    /// Print a shell's completions
+    #[command(after_help = "Examples:\n  source <(kiln completions bash)")]
+    Completions {
+        /// The shell to complete for
+        shell: Shell,
+    },
 }
 
-fn execute(arguments: &Arguments) -> Result<Report> {
-    let dashboard = !arguments.json;
+fn completions(shell: Shell) -> Report {
+    // Only here are the recipes a closed list: a file is one too.
+    let recipes = || settings::RECIPES.map(|(name, _)| name);
+    let listing = |command: clap::Command| {
+        command.mut_args(|one| match one.get_id() == "recipe" {
+            true => one.value_parser(recipes()),
+            false => one,
+        })
+    };
+    let (mut script, mut report) = (Vec::new(), Report::default());
+    clap_complete::generate(
+        shell,
+        &mut Arguments::command().mut_subcommands(listing),
+        "kiln",
+        &mut script,
+    );
+    let script = String::from_utf8_lossy(&script);
+    report.say(&*script);
+    report.set("script", script);
+    report
+}
+
+fn execute(arguments: &Arguments, cluster: Cluster) -> Result<Report> {
+    let stage = Stage { cluster, dashboard: !arguments.json && cluster.is_alone() };
     match &arguments.command {
-        Command::Train { recipe, changes } => commands::train(recipe, changes, dashboard),
-        Command::Resume { run, changes } => commands::resume(run, changes, dashboard),
+        Command::Train { recipe, changes } => commands::train(recipe, changes, stage),
+        Command::Resume { run, changes } => commands::resume(run, changes, stage),
+        Command::Report { runs } => commands::report(runs),
+        Command::Completions { shell } => Ok(completions(*shell)),
         Command::Eval { subject, changes } => commands::eval(subject, changes),
         Command::Predict { model, file, changes } => commands::predict(model, file, changes),
         Command::Generate { model, prompt, changes } => {
@@ -129,20 +193,42 @@ fn execute(arguments: &Arguments) -> Result<Report> {
     }
 }
 
+/// Prints `error`, and returns its exit status.
+fn fail(error: &Error, cluster: Cluster) -> u8 {
+    if cluster.is_leader() {
+        note!("error: {error}");
+    } else {
+        // Most errors strike every rank. The leader then ends the job, and says it once.
+        std::thread::sleep(Duration::from_secs(2));
+        mute_notes(false);
+        note!("error: rank {}: {error}", cluster.world.rank);
+    }
+    if matches!(error, Error::Input(_)) { 2 } else { 1 }
+}
+
 fn main() -> ExitCode {
+    const INTERRUPTED: u8 = 130;
     let arguments = Arguments::parse();
+    let trains = matches!(arguments.command, Command::Train { .. } | Command::Resume { .. });
+    let cluster = match if trains { Cluster::join() } else { Ok(Cluster::ALONE) } {
+        Ok(cluster) => cluster,
+        Err(error) => return fail(&error, Cluster::ALONE).into(),
+    };
+    mute_notes(!cluster.is_leader());
     let outcome = std::panic::catch_unwind(|| {
-        let report = execute(&arguments)?;
-        report.print(arguments.json).map(|()| report.is_interrupted)
-    });
-    ExitCode::from(match outcome {
-        Ok(Ok(false)) => 0,
-        Ok(Ok(true)) => 130,
-        Ok(Err(error)) => {
-            note!("error: {error}");
-            if matches!(error, Error::Input(_)) { 2 } else { 1 }
+        let report = execute(&arguments, cluster)?;
+        if cluster.is_leader() {
+            report.print(arguments.json)?;
         }
+        Ok(report.is_interrupted)
+    });
+    let status = match outcome {
+        Ok(Ok(false)) => 0,
+        Ok(Ok(true)) => INTERRUPTED,
+        Ok(Err(error)) => fail(&error, cluster),
         // The panic has printed its own message.
         Err(_) => 1,
-    })
+    };
+    cluster.leave(Some(status).filter(|status| ![0, INTERRUPTED].contains(status)));
+    status.into()
 }

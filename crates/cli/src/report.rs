@@ -21,6 +21,7 @@ impl Report {
         let mut report = Self::default();
         scores.iter().for_each(|score| report.set(score.name, (score.of)(totals)));
         report.set(unit, totals.targets);
+        report.set("tokens_read", totals.tokens);
         report
     }
 
@@ -50,6 +51,10 @@ impl Report {
     pub fn item(&mut self, line: String, object: Value) {
         self.lines.push(line);
         self.items.push(object.to_string());
+    }
+
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.fields
     }
 
     pub fn print(&self, as_json: bool) -> Result<()> {

@@ -7,15 +7,13 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use burn::module::Module;
-use indicatif::{ProgressBar, ProgressStyle};
 use kiln_hub::{Folder, Result, note, refuse};
 use kiln_train::{Backend, Batches, Outcome, Placement, Run, Task, Team, Totals};
 
+use crate::progress::counting;
+use crate::record::FINGERPRINTS;
 use crate::report::Report;
 use crate::settings::{Architecture, Layer, Settings};
-
-/// The file in a run that holds [`Task::fingerprints`].
-pub const FINGERPRINTS: &str = "fingerprints.json";
 
 pub trait Workload: Task + Sized {
     type Arch: Architecture;
@@ -74,16 +72,25 @@ pub fn team<M: Module>(names: Vec<String>, model: M, placement: &Placement) -> R
     Team::new(model, placement.clone())
 }
 
+pub fn describe(placement: &Placement) -> Vec<String> {
+    let devices = placement.devices().iter();
+    devices.map(|device| format!("{} ({})", device.name, device.description())).collect()
+}
+
 pub fn announce(placement: &Placement) {
-    let devices: Vec<_> = placement
-        .devices()
-        .iter()
-        .map(|device| format!("{} ({})", device.name, device.description()))
-        .collect();
-    note!("devices: {}; {}", devices.join(", "), placement.precision().dtype().name());
-    if placement.devices().iter().any(|device| device.backend != Backend::Cpu) {
-        note!("devices: the first batches compile GPU kernels");
+    let ranks = placement.cluster().world.size;
+    let others = match ranks {
+        1 => String::new(),
+        _ => format!(", of {} in {ranks} processes", placement.first_and_count().1),
+    };
+    note!("devices: {}{others}; {}", describe(placement).join(", "), placement.precision().name());
+    if has_gpu(placement) {
+        note!("devices: GPU kernels are compiled as they are first needed");
     }
+}
+
+pub fn has_gpu(placement: &Placement) -> bool {
+    placement.devices().iter().any(|device| device.backend != Backend::Cpu)
 }
 
 /// Scores `batches`, which are called `name` on the progress bar.
@@ -92,10 +99,7 @@ pub fn with_progress<M: Module>(
     batches: &dyn Batches<M>,
     name: &str,
 ) -> Totals {
-    let style = ProgressStyle::with_template("scoring {msg} {wide_bar} {pos}/{len} {eta}")
-        .expect("a valid template");
-    let bar =
-        ProgressBar::new(batches.count() as u64).with_style(style).with_message(name.to_owned());
+    let bar = counting(&format!("scoring {name}"), batches.count());
     let (is_plain, mut last_line) = (!std::io::stderr().is_terminal(), Instant::now());
     let totals = team.evaluate(batches, |done| {
         bar.inc(1);
@@ -105,7 +109,6 @@ pub fn with_progress<M: Module>(
         }
         ControlFlow::Continue(())
     });
-    bar.finish_and_clear();
     totals.expect("nothing breaks this evaluation off")
 }
 

@@ -42,13 +42,18 @@ pub fn read_text(path: &Path) -> Result<String> {
     File::open(path)
         .and_then(|file| decoded(file).take(LARGEST_WHOLE_FILE + 1).read_to_end(&mut bytes))
         .map_err(|cause| Error::reading(path, cause))?;
-    if bytes.len() as u64 > LARGEST_WHOLE_FILE {
+    check_whole(path, bytes.len() as u64)?;
+    as_text(&bytes, path, 0).map(str::to_owned)
+}
+
+pub(crate) fn check_whole(path: &Path, bytes: u64) -> Result<()> {
+    if bytes > LARGEST_WHOLE_FILE {
         refuse!(
             "{} is over the limit of 256 MiB for this kind of file. Check the path.",
             path.display()
         );
     }
-    as_text(&bytes, path, 0).map(str::to_owned)
+    Ok(())
 }
 
 /// The whole of a text file of any size, with plain line ends.

@@ -21,6 +21,7 @@ mod weights;
 pub use download::Repository;
 pub use error::{Error, Result};
 pub use folder::Folder;
+pub use note::{mute_notes, write_note};
 #[cfg(feature = "tokenizer")]
 pub use tokenizer::{Encoded, Tokenizer};
 pub use vocabulary::{END_OF_LINE, UNKNOWN, Vocabulary};

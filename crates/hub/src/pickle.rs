@@ -136,6 +136,10 @@ pub(crate) fn strings(file: &[u8], key: &str) -> Option<Vec<String>> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     /// `{"special": ["<eos>"], "idx2sym": ["<eos>", "é"], "unk": "x"}` in protocols 2 and 4.
@@ -155,6 +159,23 @@ mod tests {
             for cut in 0..pickle.len() - 1 {
                 assert_eq!(strings(&pickle[..cut], "idx2sym"), None, "cut at {cut}");
             }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 20_000, ..Config::default() })]
+
+        #[test]
+        fn a_damaged_pickle_gives_nothing_or_no_more_than_it_holds(
+            which in 0..2usize,
+            edits in proptest::collection::vec((any::<Index>(), any::<u8>(), 0..3), 1..5),
+        ) {
+            let mut bytes = PICKLES[which].to_vec();
+            for (place, byte, removed) in edits {
+                let at = place.index(bytes.len());
+                bytes.splice(at..bytes.len().min(at + removed as usize), [byte]);
+            }
+            prop_assert!(strings(&bytes, "idx2sym").unwrap_or_default().concat().len() <= bytes.len());
         }
     }
 }

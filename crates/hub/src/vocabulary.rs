@@ -81,7 +81,9 @@ impl Vocabulary {
 
     /// The `idx2sym` list of a pickled `TransfoXLTokenizer`. The pickle is parsed, never run.
     fn from_pickle(path: &Path) -> Result<Self> {
-        let words = pickle::strings(&files::map(path)?, "idx2sym")
+        let file = files::map(path)?;
+        files::check_whole(path, file.len() as u64)?;
+        let words = pickle::strings(&file, "idx2sym")
             .ok_or_else(|| Error::damaged(path, "it has no idx2sym list of words"))?;
         // transformers converted Python 2's UTF-8 bytes as if they were Latin-1. Real Latin-1 text
         // is all but never valid UTF-8, so if every word is, that is what happened.

@@ -4,6 +4,7 @@ use burn::tensor::activation::{gelu, sigmoid};
 use burn::tensor::{DType, Tensor};
 
 use crate::pass::cast;
+use crate::profile::Work;
 use crate::{Pass, cpu};
 
 /// A function applied to each value.
@@ -31,6 +32,7 @@ impl Activation {
     /// `[rows, width]` to the same.
     pub fn apply(self, x: Tensor<2>, pass: &Pass) -> Tensor<2> {
         let x = pass.cast(x);
+        let pass = &*pass.doing("activation", || Work::passes(2.0, &x));
         #[cfg(feature = "gpu")]
         if pass.uses_gpu_kernels(&x.device()) {
             return crate::gpu::activation::activate(x, self, pass);

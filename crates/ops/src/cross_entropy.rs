@@ -5,6 +5,7 @@ use burn::tensor::{DType, Tensor};
 
 use crate::gather::{check_indices, indices};
 use crate::pass::cast;
+use crate::profile::Work;
 use crate::{Pass, Weight, cpu};
 
 /// A run of classes of an output layer.
@@ -27,8 +28,10 @@ pub fn linear_cross_entropy(
     pass: &Pass,
 ) -> Tensor<1> {
     assert!(matches!(classes.len(), 1 | 2) && x.dims()[0] == targets.len());
-    check_indices(targets, classes.iter().map(|run| run.weight.rows.len()).sum());
+    let count = classes.iter().map(|run| run.weight.rows.len()).sum();
+    check_indices(targets, count);
     let (device, x) = (x.device(), pass.cast(x));
+    let pass = &*pass.doing("cross-entropy", || Work::product(targets.len(), x.dims()[1], count));
     #[cfg(feature = "gpu")]
     if pass.uses_gpu_kernels(&device) {
         return crate::gpu::cross_entropy::cross_entropy(x, classes, targets, pass);

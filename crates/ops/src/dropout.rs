@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
+use crate::profile::Work;
 use crate::random::{COLUMN_STRIDE, key, mix, mix_tensor};
 use crate::{Pass, cpu};
 
@@ -105,6 +106,7 @@ pub fn scale_and_drop(
     if scale == 1.0 && dropout.is_none() {
         return x;
     }
+    let pass = &*pass.doing("dropout", || Work::passes(2.0, &x));
     #[cfg(feature = "gpu")]
     if pass.uses_gpu_kernels(&x.device()) {
         return crate::gpu::epilogue::scale_and_drop(x, scale, dropout, pass);

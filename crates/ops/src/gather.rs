@@ -2,6 +2,7 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
+use crate::profile::Work;
 use crate::{Pass, Weight, cpu};
 
 pub(crate) fn indices(values: &[u32], device: &Device) -> Tensor<1, Int> {
@@ -15,11 +16,16 @@ pub(crate) fn check_indices(values: &[u32], len: usize) {
     }
 }
 
+fn picking(rows: &[u32], width: usize, pass: &Pass) -> Work {
+    Work::moving((2 * rows.len() * width * pass.precision().dtype().size()) as f64)
+}
+
 /// Row `ids[i]` of `table` for each `i`. Only those rows get a gradient.
 pub fn embedding<'a>(table: impl Into<Weight<'a, 2>>, ids: &[u32], pass: &Pass) -> Tensor<2> {
     let table = table.into();
     check_indices(ids, table.rows.len());
     let device = table.param.lazy_device();
+    let pass = &*pass.doing("rows", || picking(ids, table.param.lazy_shape()[1], pass));
     #[cfg(feature = "gpu")]
     if pass.uses_gpu_kernels(&device) {
         return crate::gpu::gather::embedding(table, ids, pass);
@@ -34,6 +40,7 @@ pub fn embedding<'a>(table: impl Into<Weight<'a, 2>>, ids: &[u32], pass: &Pass) 
 pub fn select_rows(x: Tensor<2>, rows: &[u32], pass: &Pass) -> Tensor<2> {
     check_indices(rows, x.dims()[0]);
     let (device, x) = (x.device(), pass.cast(x));
+    let pass = &*pass.doing("rows", || picking(rows, x.dims()[1], pass));
     #[cfg(feature = "gpu")]
     if pass.uses_gpu_kernels(&device) {
         return crate::gpu::gather::select_rows(x, rows, pass);

@@ -45,6 +45,11 @@ impl HostValues {
             Tensor::from_data(TensorData::new(self.to_vec(), [self.len()]), (device, DType::F32))
         }
     }
+
+    /// The values, to change. They are copied first if anything else shares them.
+    pub fn make_mut(&mut self) -> &mut [f32] {
+        self.0.slice_mut()
+    }
 }
 
 impl Deref for HostValues {

@@ -25,6 +25,7 @@ mod norm;
 pub mod optimizer;
 mod packed_attention;
 mod pass;
+pub mod profile;
 pub mod random;
 mod recompute;
 mod regroup;
@@ -34,10 +35,13 @@ mod sum;
 mod weights;
 
 pub use activation::Activation;
+pub use cpu::peak::cpu_peak;
 pub use cpu::simd::InstructionSet;
 pub use cross_entropy::{Classes, linear_cross_entropy};
 pub use dropout::{Dropout, Rows, scale_and_drop};
 pub use gather::{embedding, select_rows};
+#[cfg(feature = "cuda")]
+pub use gpu::nccl;
 pub use history::newest_rows;
 pub use host::HostValues;
 pub use linear::Linear;

@@ -5,6 +5,7 @@ use burn::tensor::{DType, Tensor};
 
 use crate::dropout::dropped;
 use crate::pass::cast;
+use crate::profile::Work;
 use crate::{Dropout, Pass, Weight, cpu};
 
 /// `dropout(relu(x · weightᵀ + bias))`, of which only the product is required.
@@ -51,6 +52,9 @@ impl<'a> Linear<'a> {
     /// `[rows, in]` to `[rows, out]`.
     pub fn apply(self, x: Tensor<2>, pass: &Pass) -> Tensor<2> {
         let x = pass.cast(x);
+        let Weight { param, rows } = &self.weight;
+        let work = || Work::product(x.dims()[0], rows.len(), param.lazy_shape()[1]);
+        let pass = &*pass.doing("linear", work);
         #[cfg(feature = "gpu")]
         if pass.uses_gpu_kernels(&x.device()) {
             return crate::gpu::linear::linear(x, self, pass);

@@ -14,9 +14,11 @@ use burn::backend::{
     Autodiff, AutodiffBackend, Backend, BackendTensor, DispatchAutodiffContext, DispatchTensor,
     DispatchTensorKind,
 };
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 use crate::Pass;
+use crate::pass::Listener;
+use crate::profile::{Probe, Stopwatch};
 use crate::weights::lock;
 
 /// burn fixes a node's number of inputs by its type; ours have this many, the spare ones constant.
@@ -31,8 +33,8 @@ pub(crate) trait Target: Backend {
 
     fn tensor(values: Self::Values) -> FloatTensor<Self>;
 
-    /// f32 as bf16, or bf16 as f32.
-    fn in_other_precision(values: Self::Values) -> FloatTensor<Self>;
+    /// From f32 to a 16-bit type, or back.
+    fn converted(values: Self::Values, to: DType) -> FloatTensor<Self>;
 
     /// `None` for a tensor of another backend.
     fn from_kind(kind: DispatchTensorKind) -> Option<BackendTensor<Self>>;
@@ -98,6 +100,7 @@ pub(crate) struct Node<'a, B: Target> {
     inputs: Vec<Option<NodeGuard>>,
     backend: PhantomData<B>,
     context: DispatchAutodiffContext,
+    _stopwatch: Option<Stopwatch>,
 }
 
 impl<'a, B: Target> Node<'a, B> {
@@ -107,6 +110,7 @@ impl<'a, B: Target> Node<'a, B> {
             inputs: Vec::new(),
             backend: PhantomData,
             context: DispatchAutodiffContext::Disabled,
+            _stopwatch: pass.probe.as_ref().map(Probe::forward),
         }
     }
 
@@ -139,7 +143,12 @@ impl<'a, B: Target> Node<'a, B> {
         let mut inputs = self.inputs.into_iter();
         let guards =
             std::array::from_fn(|_| inputs.next().flatten().unwrap_or_else(|| spare.node()));
-        let step = Step { backward: Box::new(backward), registered: self.pass.registered.clone() };
+        let step = Step {
+            backward: Box::new(backward),
+            registered: self.pass.registered.clone(),
+            probe: self.pass.probe.clone(),
+            listener: self.pass.listener.clone(),
+        };
         // A node that is never recomputed is the same under every checkpointing strategy.
         let output = step.prepare::<NoCheckpointing>(guards).compute_bound().stateless(output);
         let kind = B::into_kind(BackendTensor::Autodiff(output));
@@ -153,6 +162,8 @@ type BackwardKernel<B> = Box<dyn FnOnce(<B as Target>::Values, &mut Outgoing<B>)
 struct Step<B: Target> {
     backward: BackwardKernel<B>,
     registered: Arc<Registered>,
+    probe: Option<Probe>,
+    listener: Option<Listener>,
 }
 
 impl<B: Target> std::fmt::Debug for Step<B> {
@@ -165,6 +176,7 @@ impl<B: Target> Backward<B, INPUTS> for Step<B> {
     type State = ();
 
     fn backward(self, ops: Ops<(), INPUTS>, gradients: &mut Gradients, _: &mut Checkpointer) {
+        let _stopwatch = self.probe.map(|probe| probe.backward(ops.parents[0].is_some()));
         let registered = || lock(&self.registered.0);
         // Where two paths meet, as at every residual connection, burn's own sum would be slow, so
         // the earlier gradient is taken back out.
@@ -175,6 +187,7 @@ impl<B: Target> Backward<B, INPUTS> for Step<B> {
         let mut outgoing = Outgoing { given: Default::default(), earlier };
         (self.backward)(B::values(gradients.consume::<B>(&ops.node)), &mut outgoing);
         registered().remove(&ops.node.id);
+        self.listener.inspect(|listener| listener());
 
         let Outgoing { given, earlier } = outgoing;
         for ((parent, given), earlier) in ops.parents.into_iter().zip(given).zip(earlier) {

@@ -5,6 +5,7 @@ use burn::tensor::{DType, Tensor};
 
 use crate::dropout::dropped;
 use crate::pass::cast;
+use crate::profile::Work;
 use crate::{Dropout, Pass, cpu};
 
 /// Layer normalisation with a biased variance and `epsilon` inside the root.
@@ -35,6 +36,7 @@ impl LayerNorm {
     ) -> Tensor<2> {
         assert_eq!(x.dims(), branch.dims());
         let (x, branch) = (pass.cast(x), pass.cast(branch));
+        let pass = &*pass.doing("add and norm", || Work::passes(3.0, &x));
         #[cfg(feature = "gpu")]
         if pass.uses_gpu_kernels(&x.device()) {
             return crate::gpu::norm::add_and_norm(self, x, branch, dropout, pass);

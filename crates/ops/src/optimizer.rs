@@ -117,7 +117,7 @@ impl WeightStore {
         let model = map_flat(model, |index, weight| {
             let (slot, moments) = (&self.slots()[index], &mut moments[index]);
             moments.resize_with(update.rule.moments(), || slot.zeros());
-            let weight_decay = if slot.shape.num_dims() > 1 { update.weight_decay } else { 0.0 };
+            let weight_decay = if slot.is_vector() { 0.0 } else { update.weight_decay };
             let update = Update { weight_decay, ..*update };
             #[cfg(feature = "gpu")]
             if crate::gpu::has_kernels(&slot.device) {

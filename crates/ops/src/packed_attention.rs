@@ -4,6 +4,7 @@ use burn::tensor::activation::softmax;
 use burn::tensor::{DType, Tensor};
 
 use crate::pass::cast;
+use crate::profile::Work;
 use crate::{Dropout, Pass, cpu};
 
 /// Scaled dot-product attention (Vaswani et al. 2017), in which a token sees only its own sequence.
@@ -34,6 +35,7 @@ impl Attention<'_> {
         );
         let qkv = pass.cast(qkv);
         self.memory = self.memory.map(|memory| pass.cast(memory));
+        let pass = &*pass.doing("attention", || Work::product(self.pairs(), joined / 3, 2));
         #[cfg(feature = "gpu")]
         if pass.uses_gpu_kernels(&qkv.device())
             && let Some(plan) = crate::gpu::attention::Plan::packed(&qkv, &self)
@@ -76,6 +78,13 @@ impl Attention<'_> {
             pass.cast(weights).matmul(v).swap_dims(0, 1).reshape([len, width])
         };
         Tensor::cat(self.starts.array_windows().enumerate().map(of_sequence).collect(), 0)
+    }
+
+    /// Of a query and a key that it sees.
+    fn pairs(&self) -> usize {
+        let lens = self.starts.array_windows().map(|[start, end]| (end - start) as usize);
+        let own = |len: usize| if self.is_causal { len * (len + 1) / 2 } else { len * len };
+        lens.map(|len| len * self.remembered() + own(len)).sum()
     }
 
     pub(crate) fn remembered(&self) -> usize {

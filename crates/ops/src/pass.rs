@@ -6,6 +6,7 @@ use burn::backend::DispatchDevice;
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::node::Registered;
+use crate::profile::Probe;
 use crate::recompute::Tape;
 use crate::{Rows, WeightStore, random};
 
@@ -17,14 +18,30 @@ pub enum Precision {
     F32,
     /// Brain floats: f32's range in 16 bits.
     Bf16,
+    /// Half floats, which end at 65,504. Training in them needs a scaled loss.
+    F16,
 }
 
 impl Precision {
+    /// Every precision.
+    pub const ALL: [Self; 3] = [Self::Bf16, Self::F16, Self::F32];
+
+    /// `f32`, `bf16` or `f16`.
+    pub fn name(self) -> &'static str {
+        self.dtype().name()
+    }
+
+    /// The precision of that [`name`](Self::name).
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|precision| precision.name() == name)
+    }
+
     /// The matching tensor type.
     pub fn dtype(self) -> DType {
         match self {
             Self::F32 => DType::F32,
             Self::Bf16 => DType::BF16,
+            Self::F16 => DType::F16,
         }
     }
 }
@@ -40,7 +57,11 @@ pub struct Pass {
     pub(crate) tape: Option<Arc<Tape>>,
     /// Whether kernels leave no trace for a backward pass.
     pub(crate) is_forgetful: bool,
+    pub(crate) probe: Option<Probe>,
+    pub(crate) listener: Option<Listener>,
 }
+
+pub(crate) type Listener = Arc<dyn Fn() + Send + Sync>;
 
 impl Pass {
     /// A pass in f32 with no dropout.
@@ -53,6 +74,8 @@ impl Pass {
             registered: Arc::default(),
             tape: None,
             is_forgetful: false,
+            probe: None,
+            listener: None,
         }
     }
 
@@ -80,6 +103,12 @@ impl Pass {
     /// Keeps packed weights in `store`, and lets kernels add gradients straight into it.
     pub fn with_store(self, store: &Arc<WeightStore>) -> Self {
         Self { store: Some(store.clone()), ..self }
+    }
+
+    /// Calls `listener` after each kernel of the backward pass, when some of the store's gradients
+    /// may have become [complete](WeightStore::is_settled).
+    pub fn with_listener(self, listener: impl Fn() + Send + Sync + 'static) -> Self {
+        Self { listener: Some(Arc::new(listener)), ..self }
     }
 
     /// The type of this pass's activations.

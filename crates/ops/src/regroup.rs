@@ -18,7 +18,8 @@ pub fn regroup<const FROM: usize, const TO: usize>(
     let x = pass.cast(x);
     #[cfg(feature = "gpu")]
     if pass.uses_gpu_kernels(&x.device()) {
-        return crate::gpu::matrix::regroup(x, shape, pass);
+        let pass = pass.doing("regroup", Default::default);
+        return crate::gpu::matrix::regroup(x, shape, &pass);
     }
     x.reshape(shape)
 }

@@ -5,6 +5,7 @@ use burn::tensor::activation::softmax;
 use burn::tensor::{DType, Int, Tensor};
 
 use crate::pass::cast;
+use crate::profile::Work;
 use crate::{Dropout, Pass, cpu};
 
 /// The attention of Transformer-XL (Dai et al. 2019, section 3.3).
@@ -46,6 +47,11 @@ impl RelativeAttention<'_> {
             ..self
         };
         let qkv = pass.cast(qkv);
+        let pass = &*pass.doing("attention", || {
+            let seen =
+                |query: usize| (remembered + query).min(attention.window.unwrap_or(usize::MAX));
+            Work::product(lanes * (1..=queries).map(seen).sum::<usize>(), joined / 3, 3)
+        });
         #[cfg(feature = "gpu")]
         if pass.uses_gpu_kernels(&qkv.device())
             && let Some(plan) = crate::gpu::attention::Plan::relative(&qkv, &attention)

@@ -68,17 +68,43 @@ impl Slot {
 
     /// Zeros in the parameter's size, flat, on its device.
     pub fn zeros(&self) -> Tensor<1> {
-        self.lasting(|| Tensor::zeros([self.shape.num_elements()], (&self.device, DType::F32)))
+        self.lasting(|| Tensor::zeros([self.values()], (&self.device, DType::F32)))
+    }
+
+    /// How many values the parameter has.
+    pub fn values(&self) -> usize {
+        self.shape.num_elements()
+    }
+
+    /// Whether it is a bias or a gain, and not a matrix.
+    pub fn is_vector(&self) -> bool {
+        self.shape.num_dims() == 1
     }
 
     /// Lends the gradient: flat, f32, and the sum of all passes since it was last cleared.
     pub fn with_gradient<R>(&self, borrower: impl FnOnce(&mut Tensor<1>) -> R) -> R {
         let mut gradient = lock(&self.gradient);
+        let flat = self.flat_gradient(gradient.take());
+        borrower(gradient.insert(flat))
+    }
+
+    /// Takes the gradient out, which clears it.
+    pub fn take_gradient(&self) -> Tensor<1> {
+        self.flat_gradient(lock(&self.gradient).take())
+    }
+
+    /// Replaces the gradient.
+    pub fn set_gradient(&self, gradient: Tensor<1>) {
+        let mut own = lock(&self.gradient);
         #[cfg(feature = "gpu")]
-        if gradient.is_none() {
-            *gradient = self.resident.take_gradient();
-        }
-        borrower(gradient.get_or_insert_with(|| self.zeros()))
+        self.resident.drop_gradient();
+        *own = Some(gradient);
+    }
+
+    fn flat_gradient(&self, own: Option<Tensor<1>>) -> Tensor<1> {
+        #[cfg(feature = "gpu")]
+        let own = own.or_else(|| self.resident.take_gradient());
+        own.unwrap_or_else(|| self.zeros())
     }
 
     /// Drops the packed copies. Call it whenever the parameter changes, except through [`WeightStore::update`].
@@ -128,19 +154,28 @@ impl WeightStore {
         self.index.get(&id).map(|&index| &self.slots[index])
     }
 
+    /// Whether no kernel that has run forward has yet to add to the gradient of slot `index`.
+    pub fn is_settled(&self, index: usize) -> bool {
+        // Each kernel holds the slots of its weights until its backward pass has run.
+        Arc::strong_count(&self.slots[index]) == 1
+    }
+
     /// Adds the gradients that took burn's ordinary way: those of references and of plain burn
-    /// operations. Call it after each backward pass.
-    pub fn collect(&self, model: &impl Module, gradients: Gradients) {
-        struct Collect<'a>(&'a WeightStore, Gradients);
+    /// operations. Call it after each backward pass. Returns whether there were any.
+    pub fn collect(&self, model: &impl Module, gradients: Gradients) -> bool {
+        struct Collect<'a>(&'a WeightStore, Gradients, bool);
         impl ModuleVisitor for Collect<'_> {
             fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
                 if let Some(gradient) = param.val().grad_remove(&mut self.1) {
                     let slot = self.0.slot(param.id).expect("the store was made for this model");
                     slot.with_gradient(|sum| add_into(sum, gradient.reshape([-1])));
+                    self.2 = true;
                 }
             }
         }
-        model.visit(&mut Collect(self, gradients));
+        let mut collect = Collect(self, gradients, false);
+        model.visit(&mut collect);
+        collect.2
     }
 }
 

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 
 fn check(case: Case) {
     let cpu = Device::flex();
-    for precision in [Precision::F32, Precision::Bf16] {
+    for precision in Precision::ALL {
         case.check(&cpu, precision).unwrap();
         let on_threads = |threads, uses_store| {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();

@@ -9,7 +9,8 @@ use kiln_ops::{HostValues, flat_values};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Error, Result, Task, Team};
+use crate::loss_scale::LossScale;
+use crate::{Cluster, Error, Result, Task, Team};
 
 const FORMAT: u32 = 1;
 
@@ -30,6 +31,9 @@ pub(crate) struct Progress {
     /// The step after which the last complete validation ran.
     pub(crate) validated: usize,
     pub(crate) best: Option<Best>,
+    /// The validations since the best.
+    #[serde(default)]
+    pub(crate) since_best: usize,
     pub(crate) last_loss: Option<f64>,
     /// The length of `metrics.jsonl`.
     pub(crate) metrics_bytes: u64,
@@ -39,26 +43,54 @@ pub(crate) struct Progress {
 struct State {
     progress: Progress,
     updates: u64,
+    loss_scale: Option<LossScale>,
     fingerprints: BTreeMap<String, String>,
     /// Of each tensor, by name.
     checksums: BTreeMap<String, String>,
 }
 
-fn checksum<T: bytemuck::NoUninit>(values: &[T]) -> String {
+pub(crate) fn checksum<T: bytemuck::NoUninit>(values: &[T]) -> String {
     format!("{:016x}", xxh3_64(bytemuck::cast_slice(values)))
 }
+
+/// A tensor's name, shape and values.
+type Held = (String, Vec<usize>, HostValues);
 
 /// A run's state at one step. On the CPU it shares its tensors with training, which copies each
 /// when it first changes it.
 pub(crate) struct Snapshot {
-    held: Vec<(String, Vec<usize>, HostValues)>,
+    held: Vec<Held>,
     /// Without its checksums.
     state: State,
 }
 
 impl Snapshot {
-    pub(crate) fn of<T: Task>(task: &T, team: &Team<T::Model>, progress: &Progress) -> Self {
-        let mut held: Vec<(String, Vec<usize>, HostValues)> = Vec::new();
+    /// What each example carries, which the leader gets from all ranks. Each of them calls this.
+    pub(crate) fn carried<M>(team: &Team<M>) -> Vec<Held> {
+        // Replicas and their micro-batches are in the order of their examples.
+        let parts: Vec<_> =
+            team.replicas.iter().flat_map(|replica| replica.carried.values()).collect();
+        let cluster = team.placement.cluster();
+        // A rank with no examples has no tensors to take the shapes from.
+        let own = parts.iter().take(1).copied().flatten().map(Tensor::dims);
+        let shapes = cluster.gather(&own.collect::<Vec<_>>()).into_iter().max().unwrap_or_default();
+        let joined = |(index, [_, rows, width]): (usize, [usize; 3])| {
+            let own: Vec<_> =
+                parts.iter().map(|part| HostValues::of(part[index].clone())).collect();
+            let own = own.iter().map(|values| &values[..]).collect::<Vec<_>>().concat();
+            let all = cluster.collect(own);
+            (format!("carried.{index}"), vec![all.len() / (rows * width), rows, width], all.into())
+        };
+        shapes.into_iter().enumerate().map(joined).collect()
+    }
+
+    pub(crate) fn of<T: Task>(
+        task: &T,
+        team: &Team<T::Model>,
+        progress: &Progress,
+        carried: Vec<Held>,
+    ) -> Self {
+        let mut held = carried;
         let mut hold = |name: String, tensor: &Tensor<1>| {
             held.push((name, tensor.dims().into(), HostValues::of(tensor.clone())))
         };
@@ -72,22 +104,10 @@ impl Snapshot {
                 .enumerate()
                 .for_each(|(order, moment)| hold(format!("moment{}.{name}", order + 1), moment));
         }
-        // Replicas and their micro-batches are in the order of their examples.
-        let parts: Vec<_> =
-            team.replicas.iter().flat_map(|replica| replica.carried.values()).collect();
-        for index in 0..parts.first().map_or(0, |part| part.len()) {
-            let on_host = |part: &&Vec<Tensor<3>>| {
-                HostValues::of(part[index].clone())
-                    .to_tensor(&burn::tensor::Device::flex())
-                    .reshape(part[index].dims())
-            };
-            let joined = Tensor::<3>::cat(parts.iter().map(on_host).collect(), 0);
-            held.push((format!("carried.{index}"), joined.dims().into(), HostValues::of(joined)));
-        }
-
         let state = State {
             progress: progress.clone(),
             updates: team.updates,
+            loss_scale: Some(team.loss_scale),
             fingerprints: task.fingerprints(),
             checksums: BTreeMap::new(),
         };
@@ -159,6 +179,16 @@ impl Checkpoint {
             }
         }
         Ok(Ok(Self { file, state }))
+    }
+
+    /// The leader's checkpoint, `own`, in every process. They all read it from the same path.
+    pub fn of_leader(cluster: Cluster, own: Option<Self>) -> Result<Option<Self>> {
+        let path = own.as_ref().map(|own| own.file.path().to_string_lossy()).unwrap_or_default();
+        let path = String::from_utf8_lossy(&cluster.of_leader(path.as_bytes())).into_owned();
+        if cluster.is_leader() || path.is_empty() {
+            return Ok(own);
+        }
+        Self::open(path.as_ref())?.map(Some).map_err(|damage| Error::damaged(path.as_ref(), damage))
     }
 
     /// The steps that are done.
@@ -234,6 +264,7 @@ impl Checkpoint {
             }
         }
         team.updates = self.state.updates;
+        team.loss_scale = self.state.loss_scale.unwrap_or(LossScale::START);
         Ok(self.state.progress)
     }
 }

@@ -4,8 +4,11 @@
 //! replica of the model on each device, and [`train`] drives it inside burn-train's learner.
 
 mod checkpoint;
+mod cluster;
 mod devices;
 mod display;
+mod exchange;
+mod loss_scale;
 mod placement;
 mod plan;
 mod replica;
@@ -14,10 +17,12 @@ mod saver;
 pub mod scores;
 mod task;
 mod team;
+mod tensorboard;
 mod trainer;
 
 pub use checkpoint::{Best, Checkpoint};
-pub use devices::{Backend, Hardware, choose_precision};
+pub use cluster::{Cluster, Place};
+pub use devices::{Backend, Hardware, checks_devices, choose_precision};
 pub use kiln_hub::{Error, Result};
 pub use kiln_ops::optimizer::Rule;
 pub use kiln_ops::{Pass, Precision};
@@ -26,4 +31,4 @@ pub use plan::{Optimizer, Plan, Saving, Schedule, Shape};
 pub use run::Run;
 pub use task::{Batches, Footprint, Losses, Score, Task, Totals};
 pub use team::{StepReport, Team};
-pub use trainer::{Outcome, train};
+pub use trainer::{Outcome, Profiled, train};

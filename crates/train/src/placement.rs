@@ -5,7 +5,7 @@ use std::ops::Range;
 use indicatif::HumanBytes;
 use kiln_hub::refuse;
 
-use crate::{Backend, Batches, Hardware, Precision, Result};
+use crate::{Backend, Batches, Cluster, Hardware, Precision, Result};
 
 /// Activations of one pass on the CPU, or on a GPU that does not state its size. More would not be
 /// faster. It is fixed, so that the same devices always cut a batch the same way.
@@ -24,7 +24,11 @@ pub enum Purpose {
 #[derive(Clone, Debug)]
 pub struct Placement {
     devices: Vec<Hardware>,
+    cluster: Cluster,
+    /// Of the devices of all processes, in the order of their ranks.
     shares: Vec<f64>,
+    /// Where this process's devices start among those.
+    first: usize,
     micro_batch: Option<usize>,
     precision: Precision,
     pub(crate) recomputes: bool,
@@ -39,12 +43,24 @@ impl Placement {
         micro_batch: Option<usize>,
         precision: Precision,
     ) -> Result<Self> {
-        let shares = shares.unwrap_or_else(|| vec![1.0; devices.len()]);
-        if shares.len() != devices.len() {
+        Self::across(Cluster::ALONE, devices, shares, micro_batch, precision)
+    }
+
+    /// As [`Self::new`], in each process of `cluster` with its own `devices`. `shares` covers them all.
+    pub fn across(
+        cluster: Cluster,
+        devices: Vec<Hardware>,
+        shares: Option<Vec<f64>>,
+        micro_batch: Option<usize>,
+        precision: Precision,
+    ) -> Result<Self> {
+        let counts = cluster.gather(&[devices.len()]).concat();
+        let (first, all) = (counts[..cluster.world.rank].iter().sum(), counts.iter().sum());
+        let shares = shares.unwrap_or_else(|| vec![1.0; all]);
+        if shares.len() != all {
             refuse!(
-                "shares has {} numbers for {} devices. Give one for each device.",
-                shares.len(),
-                devices.len()
+                "shares has {} numbers for {all} devices. Give one for each device.",
+                shares.len()
             );
         }
         if !shares.iter().all(|share| (0.0..1e15).contains(share))
@@ -55,7 +71,7 @@ impl Placement {
         if micro_batch == Some(0) {
             refuse!("micro_batch is 0. Set it to 1 or more.");
         }
-        Ok(Self { devices, shares, micro_batch, precision, recomputes: false })
+        Ok(Self { devices, cluster, shares, first, micro_batch, precision, recomputes: false })
     }
 
     /// With `recomputes`, training keeps one layer's activations at a time, and computes each layer twice.
@@ -63,7 +79,30 @@ impl Placement {
         Self { recomputes, ..self }
     }
 
-    /// The devices, one for each replica.
+    /// This process's devices, without the other processes.
+    pub fn alone(&self) -> Self {
+        let mut shares = self.shares[self.first..][..self.devices.len()].to_vec();
+        if shares.iter().all(|&share| share == 0.0) {
+            shares.fill(1.0);
+        }
+        Self { cluster: Cluster::ALONE, shares, first: 0, ..self.clone() }
+    }
+
+    /// The processes that take part.
+    pub fn cluster(&self) -> Cluster {
+        self.cluster
+    }
+
+    /// The number of this process's first device, and how many all processes have.
+    pub fn first_and_count(&self) -> (usize, usize) {
+        (self.first, self.shares.len())
+    }
+
+    pub(crate) fn set_shares(&mut self, shares: Vec<f64>) {
+        self.shares = shares;
+    }
+
+    /// This process's devices, one for each replica.
     pub fn devices(&self) -> &[Hardware] {
         &self.devices
     }
@@ -180,7 +219,7 @@ impl Placement {
             let end = (before / total * examples as f64).round() as usize;
             std::mem::replace(&mut start, end)..end
         };
-        self.shares.iter().map(next).collect()
+        self.shares.iter().map(next).skip(self.first).take(self.devices.len()).collect()
     }
 }
 

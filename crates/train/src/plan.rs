@@ -82,6 +82,10 @@ pub struct Plan {
     pub eval_every: usize,
     /// The score that picks the weights in `model/`.
     pub best_by: Score,
+    /// The run ends early after this many validations in a row that are not the best.
+    pub patience: Option<usize>,
+    /// Whether the kernels of each step after the first are timed.
+    pub profiles: bool,
     /// When checkpoints are written.
     pub saving: Saving,
     /// How many checkpoints are kept.

@@ -9,6 +9,7 @@ use burn::tensor::{Device, Tensor};
 use kiln_ops::optimizer::Update;
 use kiln_ops::{HostValues, WeightStore, map_flat};
 
+use crate::exchange::Outbox;
 use crate::{Batches, Pass, Totals};
 
 /// What each micro-batch carries to the next batch, by its first example.
@@ -21,6 +22,18 @@ pub(crate) struct Pending {
     outputs: Vec<Tensor<1>>,
     labels: Vec<f32>,
     tokens: usize,
+    /// Whether a gradient was added to after it had been sent.
+    pub(crate) is_spoilt: bool,
+}
+
+/// What a training pass does with its gradients.
+pub(crate) struct Learning {
+    /// Multiplies the losses first.
+    pub(crate) scale: f64,
+    /// `None` for a replica that is alone.
+    pub(crate) outbox: Option<Outbox>,
+    /// Whether gradients may be sent before the backward pass has ended.
+    pub(crate) may_overlap: bool,
 }
 
 impl Pending {
@@ -30,7 +43,7 @@ impl Pending {
 
     /// The totals, and the root of the sum of `squares`. One read, because a GPU idles at each.
     fn read(self, squares: Option<Tensor<1>>) -> (Totals, f64) {
-        let Self { losses, outputs, labels, tokens } = self;
+        let Self { losses, outputs, labels, tokens, .. } = self;
         let [targets, answered] =
             [&losses, &outputs].map(|parts| parts.iter().map(|part| part.dims()[0]).sum());
         let all: Vec<_> = losses.into_iter().chain(outputs).chain(squares).collect();
@@ -59,6 +72,9 @@ pub(crate) struct Replica<M> {
     pub(crate) carried: Carried,
     /// What an evaluation in progress carries.
     pub(crate) carried_in_evaluation: Carried,
+    /// Whether a plain burn operation has given a weight a gradient. Those come when the backward
+    /// pass ends, and nothing shows before then which weights will get one.
+    has_late_gradients: bool,
 }
 
 impl<M: Module> Replica<M> {
@@ -76,6 +92,7 @@ impl<M: Module> Replica<M> {
             store,
             carried: Carried::new(),
             carried_in_evaluation: Carried::new(),
+            has_late_gradients: false,
         }
     }
 
@@ -83,33 +100,40 @@ impl<M: Module> Replica<M> {
         self.model.as_ref().expect("a replica has its model between updates")
     }
 
-    /// Runs `parts` of a batch. With `learn`, their gradients are added to the store's.
+    /// Runs `parts` of a batch. With `learning`, their gradients are added to the store's.
     pub(crate) fn run(
         &mut self,
         batches: &dyn Batches<M>,
         index: usize,
-        parts: impl Iterator<Item = Range<usize>>,
-        pass: &Pass,
-        learn: bool,
+        parts: &[Range<usize>],
+        pass: Pass,
+        learning: Option<Learning>,
     ) -> Pending {
-        let (model, carried) = match learn {
-            true => (self.model().clone().train(), &mut self.carried),
-            false => (self.model().clone(), &mut self.carried_in_evaluation),
+        let (model, carried) = match learning {
+            Some(_) => (self.model().clone().train(), &mut self.carried),
+            None => (self.model().clone(), &mut self.carried_in_evaluation),
         };
-        let pass = pass.clone().with_store(&self.store);
-        let mut pending = Pending::default();
+        let (mut pass, mut pending) = (pass.with_store(&self.store), Pending::default());
         for examples in parts {
+            let may_send = Some(examples) == parts.last() && !self.has_late_gradients;
+            let early = (learning.as_ref().filter(|learning| may_send && learning.may_overlap))
+                .and_then(|learning| learning.outbox.as_ref());
+            if let Some(outbox) = early {
+                pass = pass.with_listener(outbox.listener());
+            }
             let before = carried.remove(&examples.start).unwrap_or_default();
             let losses = batches.losses(&model, index, examples.clone(), before, &pass);
-            if learn {
-                pass.backward(losses.per_target.clone(), |gradients| {
-                    self.store.collect(&model, gradients)
+            if let Some(Learning { scale, .. }) = learning {
+                let plain = losses.per_target.clone();
+                pass.backward(if scale == 1.0 { plain } else { plain * scale }, |gradients| {
+                    self.has_late_gradients |= self.store.collect(&model, gradients)
                 });
+                pending.is_spoilt = early.is_some() && self.has_late_gradients;
             }
             carried.insert(examples.start, losses.carried);
             pending.tokens += losses.tokens;
             pending.losses.push(losses.per_target.without_autodiff());
-            if let Some((outputs, labels)) = losses.answers.filter(|_| !learn) {
+            if let Some((outputs, labels)) = losses.answers.filter(|_| learning.is_none()) {
                 pending.outputs.push(outputs.reshape([-1]));
                 pending.labels.extend(labels);
             }
@@ -130,7 +154,7 @@ impl<M: Module> Replica<M> {
 
     /// Drops the step's gradients, and what it carried, which may be as broken as they are.
     pub(crate) fn discard_step(&mut self) {
-        self.store.slots().iter().for_each(|slot| slot.with_gradient(|sum| *sum = slot.zeros()));
+        self.store.slots().iter().for_each(|slot| slot.set_gradient(slot.zeros()));
         self.carried.clear();
     }
 

@@ -3,24 +3,30 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use kiln_hub::{files, note, refuse};
 use serde_json::{Value, json};
 
+use crate::tensorboard::EventFile;
 use crate::{Checkpoint, Error, Result, Task, Totals};
 
-const METRICS: &str = "metrics.jsonl";
+const METRICS: &str = Run::METRICS;
+const EVENTS: &str = "tensorboard";
 
 /// A run's folder, which no other process can write to while this value lives.
 pub struct Run {
     folder: PathBuf,
     /// Locked.
     metrics: File,
+    events: OnceLock<EventFile>,
 }
 
 impl Run {
     /// The file of a run's settings, which marks a folder as a run.
     pub const SETTINGS: &str = "config.toml";
+    /// The file with a line for each step and evaluation.
+    pub const METRICS: &str = "metrics.jsonl";
 
     /// Refuses a `folder` that [`Self::create`] would, without making anything.
     pub fn check_free(folder: &Path) -> Result<()> {
@@ -75,7 +81,7 @@ impl Run {
                 folder.display()
             );
         }
-        Ok(Self { folder: folder.into(), metrics })
+        Ok(Self { folder: folder.into(), metrics, events: OnceLock::new() })
     }
 
     /// The run's folder.
@@ -136,9 +142,20 @@ impl Run {
         action(&self.metrics).map_err(|cause| Error::writing(&self.folder.join(METRICS), cause))
     }
 
-    /// Appends a line to `metrics.jsonl`, unbuffered.
+    fn events_failed(&self, cause: io::Error) -> Error {
+        Error::writing(&self.folder.join(EVENTS), cause)
+    }
+
+    /// Appends a line to `metrics.jsonl`, and its numbers to TensorBoard's file, unbuffered.
     pub(crate) fn log(&self, line: &Value) -> Result<()> {
-        self.with_metrics(|mut file| file.write_all(format!("{line}\n").as_bytes()))
+        self.with_metrics(|mut file| file.write_all(format!("{line}\n").as_bytes()))?;
+        let Some(events) = self.events.get() else { return Ok(()) };
+        let split = line["split"].as_str().unwrap_or_default();
+        let fields = line.as_object().into_iter().flatten().filter(|(name, _)| *name != "step");
+        let scalars =
+            fields.filter_map(|(name, value)| Some((format!("{split}/{name}"), value.as_f64()?)));
+        let step = line["step"].as_u64().unwrap_or(0);
+        events.add(step, scalars).map_err(|cause| self.events_failed(cause))
     }
 
     /// Logs an evaluation of the weights of `step`.
@@ -176,9 +193,13 @@ impl Run {
         Ok(())
     }
 
-    /// Drops the lines of steps that will be run again.
-    pub(crate) fn rewind_metrics(&self, bytes: u64) -> Result<()> {
-        self.with_metrics(|file| file.set_len(bytes.min(file.metadata()?.len())))
+    /// Drops the metrics after `step`, which will be run again. Those up to it are `bytes` long.
+    pub(crate) fn rewind_metrics(&self, step: usize, bytes: u64) -> Result<()> {
+        self.with_metrics(|file| file.set_len(bytes.min(file.metadata()?.len())))?;
+        let events = EventFile::create(&self.folder.join(EVENTS), step + 1);
+        let events = events.map_err(|cause| self.events_failed(cause))?;
+        self.events.get_or_init(|| events);
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use burn::module::Module;
 use burn::tensor::Tensor;
 
-use crate::{Pass, Precision, Result};
+use crate::{Cluster, Pass, Precision, Result};
 
 /// The result of a forward pass over some examples of a batch.
 pub struct Losses {
@@ -84,6 +84,27 @@ impl Totals {
     pub fn mean_loss(&self) -> f64 {
         self.loss / self.targets as f64
     }
+
+    /// The sum over all processes, in the order of their ranks.
+    pub(crate) fn over(self, cluster: Cluster) -> Self {
+        if cluster.is_alone() {
+            return self;
+        }
+        let counts = [self.targets, self.tokens, self.outputs.len()].map(|count| count as f64);
+        let answers = self.outputs.iter().chain(&self.labels).map(|&value| f64::from(value));
+        let own: Vec<_> = [self.loss].into_iter().chain(counts).chain(answers).collect();
+        let mut sum = Self::default();
+        for values in cluster.gather(&own) {
+            let ([loss, targets, tokens, outputs], answers) =
+                values.split_first_chunk().expect("every rank sends its counts");
+            let (outputs, labels) = answers.split_at(*outputs as usize);
+            let [outputs, labels] =
+                [outputs, labels].map(|values| values.iter().map(|&value| value as f32).collect());
+            let (targets, tokens) = (*targets as usize, *tokens as usize);
+            sum += Self { loss: *loss, targets, tokens, outputs, labels };
+        }
+        sum
+    }
 }
 
 impl AddAssign for Totals {
@@ -137,4 +158,9 @@ pub trait Task: Send + Sync + 'static {
 
     /// Writes the model as a Hugging Face folder.
     fn export(&self, model: &Self::Model, folder: &Path) -> Result<()>;
+
+    /// May write more about the best validation so far into the run's folder.
+    fn review(&self, _best: &Totals, _run: &Path) -> Result<()> {
+        Ok(())
+    }
 }

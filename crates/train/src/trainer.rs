@@ -1,15 +1,19 @@
 //! The training loop.
 
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
 
+use kiln_ops::profile::{Entry, Profile};
 use serde_json::json;
 
 use crate::checkpoint::{Progress, Snapshot};
 use crate::display::{self, Display};
 use crate::saver::Saver;
-use crate::{Batches, Best, Checkpoint, Error, Plan, Result, Run, Saving, Task, Team};
+use crate::{
+    Batches, Best, Checkpoint, Cluster, Error, Plan, Precision, Result, Run, Saving, Task, Team,
+};
 
 /// Steps in a row without a finite update, after which a run stops.
 const MOST_SKIPPED: usize = 10;
@@ -27,6 +31,21 @@ pub struct Outcome {
     pub best: Option<Best>,
     /// Over the steps of this call, without the time of validation and saving.
     pub tokens_per_second: Option<f64>,
+    /// Whether it ended because validation had stopped improving.
+    pub is_out_of_patience: bool,
+    /// If the plan asked for one, and there was more than one step.
+    pub profile: Option<Profiled>,
+}
+
+/// Where the time of some steps went, on the first device.
+#[derive(Clone, Debug)]
+pub struct Profiled {
+    /// How many steps.
+    pub steps: usize,
+    /// Their whole wall time.
+    pub seconds: f64,
+    /// By operation.
+    pub entries: BTreeMap<String, Entry>,
 }
 
 impl Outcome {
@@ -38,20 +57,26 @@ impl Outcome {
 
 /// Trains `team` from `checkpoint`, or from the start, to the end of `plan`. SIGINT, SIGTERM and
 /// SIGHUP stop it after a checkpoint. `dashboard` asks for burn's dashboard, if the output is a
-/// terminal.
+/// terminal. In a [`Cluster`], only the leader has a `run`.
 pub fn train<T: Task>(
     task: Arc<T>,
     mut team: Team<T::Model>,
     plan: Plan,
-    run: Arc<Run>,
+    run: Option<Arc<Run>>,
     checkpoint: Option<Checkpoint>,
     dashboard: bool,
 ) -> Result<Outcome> {
+    let is_new = checkpoint.is_none();
     let progress = match checkpoint {
         Some(saved) => saved.restore(&*task, &mut team)?,
-        None => run.set_results_aside().map(|()| Progress::default())?,
+        None => Progress::default(),
     };
-    run.rewind_metrics(progress.metrics_bytes)?;
+    if let Some(run) = &run {
+        if is_new {
+            run.set_results_aside()?;
+        }
+        run.rewind_metrics(progress.step, progress.metrics_bytes)?;
+    }
     let layout = display::Layout {
         done: progress.step,
         steps: plan.schedule.steps,
@@ -61,11 +86,13 @@ pub fn train<T: Task>(
             plan.schedule.steps.max(1)
         },
         scores: task.scores().to_vec(),
+        device: team.placement.devices()[0].clone(),
         dashboard,
     };
     let last_save = (progress.step, Instant::now());
     let mut trainer = Trainer {
         task,
+        cluster: team.placement.cluster(),
         team,
         plan,
         run,
@@ -75,6 +102,7 @@ pub fn train<T: Task>(
         skipped: 0,
         tokens: 0,
         seconds: 0.0,
+        profile: None,
     };
     display::within_learner(layout, move |display| {
         let outcome = trainer.train(display);
@@ -87,7 +115,8 @@ struct Trainer<T: Task> {
     task: Arc<T>,
     team: Team<T::Model>,
     plan: Plan,
-    run: Arc<Run>,
+    cluster: Cluster,
+    run: Option<Arc<Run>>,
     progress: Progress,
     last_save: (usize, Instant),
     saver: Saver,
@@ -95,6 +124,8 @@ struct Trainer<T: Task> {
     skipped: usize,
     tokens: usize,
     seconds: f64,
+    /// With the step and the seconds at which it began.
+    profile: Option<(Arc<Profile>, usize, f64)>,
 }
 
 impl<T: Task> Trainer<T> {
@@ -113,7 +144,9 @@ impl<T: Task> Trainer<T> {
                 Some(batches) => self.validate(batches, display)?.is_break(),
                 None => false,
             };
-            let is_stopping = was_cut_short || (!is_last && display.should_stop());
+            let is_last = is_last || self.is_out_of_patience();
+            let is_stopping =
+                was_cut_short || (!is_last && self.cluster.any(display.should_stop()));
             if is_stopping || self.is_save_due(is_last) {
                 self.save()?;
             }
@@ -122,16 +155,48 @@ impl<T: Task> Trainer<T> {
             }
             self.step(display)?;
             self.saver.check()?;
+            if self.plan.profiles && self.profile.is_none() {
+                self.profile = Some((self.team.start_profile(), self.progress.step, self.seconds));
+            }
         };
         if !is_interrupted && self.progress.best.is_none() {
-            task.export(self.team.model(), &self.run.model_folder())?;
+            self.export()?;
         }
         if !is_interrupted && self.skipped > 0 {
             return Err(self.diverged());
         }
         let Progress { step, last_loss: loss, best, .. } = self.progress.clone();
         let tokens_per_second = (self.tokens > 0).then(|| self.tokens as f64 / self.seconds);
-        Ok(Outcome { step, is_interrupted, loss, best, tokens_per_second })
+        let profile = self.profile.take().filter(|&(_, first, _)| first < step);
+        let profile = profile.map(|(profile, first, before)| Profiled {
+            steps: step - first,
+            seconds: self.seconds - before,
+            entries: profile.take(),
+        });
+        let is_out_of_patience = self.is_out_of_patience() && step < self.plan.schedule.steps;
+        Ok(Outcome {
+            step,
+            is_interrupted,
+            loss,
+            best,
+            tokens_per_second,
+            is_out_of_patience,
+            profile,
+        })
+    }
+
+    fn is_out_of_patience(&self) -> bool {
+        let patience = self.plan.patience.filter(|_| self.task.validation().is_some());
+        patience.is_some_and(|patience| self.progress.since_best >= patience)
+    }
+
+    /// Does nothing in a process that is not the leader.
+    fn in_folder(&self, write: impl FnOnce(&Run) -> Result<()>) -> Result<()> {
+        self.run.as_deref().map_or(Ok(()), write)
+    }
+
+    fn export(&self) -> Result<()> {
+        self.in_folder(|run| self.task.export(self.team.model(), &run.model_folder()))
     }
 
     fn step(&mut self, display: &mut Display) -> Result<()> {
@@ -159,11 +224,14 @@ impl<T: Task> Trainer<T> {
             "tokens": report.totals.tokens,
             "seconds": seconds,
         });
+        if let Some(scale) = report.loss_scale {
+            line["loss_scale"] = json!(scale);
+        }
         if !report.is_applied {
             line["skipped"] = json!(true);
         }
         display.step(self.progress.step, &report, rate, seconds);
-        self.run.log(&line)
+        self.in_folder(|run| run.log(&line))
     }
 
     fn validate(
@@ -175,17 +243,23 @@ impl<T: Task> Trainer<T> {
         display.start_validation(batches.count());
         let totals = self.team.evaluate(batches, |done| {
             display.validating(done, batches.count());
-            if display.should_stop() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if self.cluster.any(display.should_stop()) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         });
         let Some(totals) = totals else { return Ok(ControlFlow::Break(())) };
-        self.run.log_scores("valid", step, &*self.task, &totals)?;
+        self.in_folder(|run| run.log_scores("valid", step, &*self.task, &totals))?;
 
         let (by, value) = (self.plan.best_by, (self.plan.best_by.of)(&totals));
         let to_beat = self.progress.best.as_ref().and_then(|best| best.scores.get(by.name));
         let beats = |&best: &f64| if by.higher_is_better { value > best } else { value < best };
         let is_best = value.is_finite() && to_beat.is_none_or(beats);
+        self.progress.since_best = if is_best { 0 } else { self.progress.since_best + 1 };
         if is_best {
-            self.task.export(self.team.model(), &self.run.model_folder())?;
+            self.export()?;
+            self.in_folder(|run| self.task.review(&totals, run.folder()))?;
             let scores =
                 self.task.scores().iter().map(|score| (score.name.into(), (score.of)(&totals)));
             // JSON has no infinity, which a perplexity can reach.
@@ -204,7 +278,9 @@ impl<T: Task> Trainer<T> {
         let has_news = self.progress.step > self.last_save.0 && self.skipped == 0;
         has_news
             && match self.plan.saving {
-                Saving::Timed(period) => is_last || self.last_save.1.elapsed() >= period,
+                Saving::Timed(period) => {
+                    is_last || self.cluster.any(self.last_save.1.elapsed() >= period)
+                }
                 Saving::Every(steps) => is_last || self.progress.step.is_multiple_of(steps),
                 Saving::Never => false,
             }
@@ -213,17 +289,22 @@ impl<T: Task> Trainer<T> {
     fn save(&mut self) -> Result<()> {
         let step = self.progress.step;
         self.last_save = (step, Instant::now());
-        self.progress.metrics_bytes = self.run.sync_metrics()?;
-        self.saver.save(&self.run, step, self.plan.keep, || {
-            Snapshot::of(&*self.task, &self.team, &self.progress)
+        let carried = Snapshot::carried(&self.team);
+        let Some(run) = &self.run else { return Ok(()) };
+        self.progress.metrics_bytes = run.sync_metrics()?;
+        self.saver.save(run, step, self.plan.keep, || {
+            Snapshot::of(&*self.task, &self.team, &self.progress, carried)
         })
     }
 
     fn diverged(&self) -> Error {
+        let folder = self.run.as_ref().map_or("the run".as_ref(), |run| run.folder());
+        let is_f16 = self.team.placement.precision() == Precision::F16;
         Error::Failure(format!(
-            "the loss or its gradient has not been finite since step {}. Those updates were not applied, and what was saved in {} is kept. Train again with a lower lr, a longer warmup or a clip.",
+            "the loss or its gradient has not been finite since step {}. Those updates were not applied, and what was saved in {} is kept. Train again with a lower lr, a longer warmup or a clip{}.",
             self.progress.step + 1 - self.skipped,
-            self.run.folder().display()
+            folder.display(),
+            if is_f16 { ", or resume with precision=f32, which has a wider range" } else { "" }
         ))
     }
 }

@@ -4,7 +4,7 @@ use std::ops::{ControlFlow, Range};
 
 use burn::module::{Module, Param};
 use burn::tensor::{Device, Tensor};
-use kiln_ops::{HostValues, parameter};
+use kiln_ops::{HostValues, Linear, embedding, parameter};
 use kiln_train::scores::ACCURACY;
 use kiln_train::{
     Batches, Footprint, Hardware, Losses, Optimizer, Pass, Placement, Precision, Purpose, Rule,
@@ -69,12 +69,14 @@ fn team(devices: usize) -> Team<Line> {
     Team::new(Line { a, b }, placement(devices, 1)).unwrap()
 }
 
+fn sgd(clip: Option<f64>) -> Optimizer {
+    Optimizer { rule: Rule::Sgd, betas: [0.0; 2], epsilon: 1e-8, weight_decay: 0.0, clip }
+}
+
 /// The mean loss, and how far SGD at a rate of 1 moves each weight.
 fn step(devices: usize, examples: &Examples, clip: Option<f64>) -> [f64; 3] {
-    let optimizer =
-        Optimizer { rule: Rule::Sgd, betas: [0.0; 2], epsilon: 1e-8, weight_decay: 0.0, clip };
     let mut team = team(devices);
-    let loss = team.step(examples, 0, 1, &optimizer, 1.0).totals.mean_loss();
+    let loss = team.step(examples, 0, 1, &sgd(clip), 1.0).totals.mean_loss();
     let moved = |weight: &Param<Tensor<1>>| 1.0 - f64::from(HostValues::of(weight.val())[0]);
     [loss, moved(&team.model().a), moved(&team.model().b)]
 }
@@ -125,4 +127,56 @@ fn a_batch_that_cannot_fit_is_refused_with_the_device_and_the_setting() {
         let message = checked.unwrap_err().to_string();
         assert!(message.starts_with("cpu has") && message.contains(fix), "{message}");
     }
+}
+
+/// Two matrices in a row. From batch 2 on, the second is also used by a plain burn operation.
+#[derive(Module, Debug)]
+struct Chain {
+    layers: [Param<Tensor<2>>; 2],
+}
+
+struct Changing;
+
+impl Batches<Chain> for Changing {
+    fn count(&self) -> usize {
+        4
+    }
+
+    fn examples(&self, _: usize) -> usize {
+        2
+    }
+
+    fn footprint(&self, _: Precision, _: bool) -> Footprint {
+        Footprint { bytes: 1, largest_tensor_bytes: 1, carried_bytes: 0 }
+    }
+
+    fn losses(
+        &self,
+        model: &Chain,
+        index: usize,
+        examples: Range<usize>,
+        _: Vec<Tensor<3>>,
+        pass: &Pass,
+    ) -> Losses {
+        let [first, second] = &model.layers;
+        let rows: Vec<_> = examples.clone().map(|example| example as u32).collect();
+        let mut x = Linear::new(second).apply(embedding(first, &rows, pass), pass);
+        if index >= 2 {
+            x = x.matmul(second.val());
+        }
+        let per_target = x.square().reshape([-1]);
+        Losses { per_target, tokens: examples.len(), carried: Vec::new(), answers: None }
+    }
+}
+
+#[test]
+fn a_gradient_that_grows_after_it_was_sent_is_summed_again() {
+    let [one, two] = [1, 2].map(|devices| {
+        let layers =
+            [(); 2].map(|()| parameter(vec![0.5, -1.0, 0.25, 1.0], &[2, 2], &Device::flex()));
+        let mut team = Team::new(Chain { layers }, placement(devices, 1)).unwrap();
+        let reports = [0, 1, 2, 3].map(|index| team.step(&Changing, index, 1, &sgd(None), 0.1));
+        [reports[1].gradient_norm, reports[2].gradient_norm, reports[3].gradient_norm]
+    });
+    assert_near(two, one);
 }

@@ -9,6 +9,8 @@ use kiln_hub::{Error, Result, refuse};
 
 /// Texts are held in memory, so a larger file is refused before it is read.
 const LARGEST_FILE: u64 = 8 << 30;
+/// A text is tokenized whole, which takes about a hundred times its size.
+const LARGEST_CELL: usize = 16 << 20;
 
 /// One value. A missing one is an empty text.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +70,13 @@ impl Table {
         };
         if rows.is_empty() {
             refuse!("{} has no rows. Check the path.", path.display());
+        }
+        let is_long = |cell: &Cell| matches!(cell, Cell::Text(text) if text.len() > LARGEST_CELL);
+        if let Some(Row { line, .. }) = rows.iter().find(|row| row.cells.iter().any(is_long)) {
+            refuse!(
+                "{}, {counts} {line}: a cell is over the limit of 16 MiB. Split it into several rows.",
+                path.display()
+            );
         }
         Ok(Self { path: path.into(), counts, rows })
     }

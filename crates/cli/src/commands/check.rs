@@ -1,11 +1,12 @@
 //! `kiln devices --check`, and the same check before a GPU's first run.
 
 use kiln_datasets::Cache;
-use kiln_hub::{Error, Result, files, note};
+use kiln_hub::{Error, Result, note};
 use kiln_ops::check::Case;
-use kiln_train::{Backend, Hardware, Placement, Precision, choose_precision};
+use kiln_train::{Backend, Hardware, Placement, Precision, checks_devices};
 use serde_json::json;
 
+use crate::progress::counting;
 use crate::report::Report;
 
 pub fn check(list: Option<&str>) -> Result<Report> {
@@ -15,12 +16,8 @@ pub fn check(list: Option<&str>) -> Result<Report> {
     };
     let (mut report, mut checked, mut failures) = (Report::default(), Vec::new(), Vec::new());
     for device in &devices {
-        let has = |&precision: &Precision| {
-            choose_precision(Some(precision), std::slice::from_ref(device)).is_ok()
-        };
-        for precision in [Precision::Bf16, Precision::F32].into_iter().filter(has) {
-            let (name, dtype, cases) =
-                (&device.name, precision.dtype().name(), Case::table().len());
+        for precision in Precision::ALL.into_iter().filter(|&precision| device.has(precision)) {
+            let (name, dtype, cases) = (&device.name, precision.name(), Case::table().len());
             let Some(error) = greatest_error(device, precision) else {
                 failures.push((device, precision));
                 continue;
@@ -40,7 +37,7 @@ pub fn check(list: Option<&str>) -> Result<Report> {
 /// Checks each kind of CUDA GPU the first time that this build of kiln meets it, because its kernels
 /// are compiled there, for that GPU. `KILN_CHECK=off` skips this.
 pub fn check_once(placement: &Placement) -> Result<()> {
-    let is_on = std::env::var_os("KILN_CHECK").is_none_or(|value| value != "off");
+    let is_on = checks_devices();
     let precision = placement.precision();
     for device in
         placement.devices().iter().filter(|device| is_on && device.backend == Backend::Cuda)
@@ -50,7 +47,10 @@ pub fn check_once(placement: &Placement) -> Result<()> {
             Cache::of_user()?.record(&format!("{built:?} {} {precision:?}", device.description()));
         if !record.exists() {
             greatest_error(device, precision).ok_or_else(|| failure(&[(device, precision)]))?;
-            files::write_text(&record, "passed\n")?;
+            // Several processes may do this at once, and an empty file cannot be half written.
+            let made = record.parent().map_or(Ok(()), std::fs::create_dir_all);
+            made.and_then(|()| std::fs::write(&record, ""))
+                .map_err(|cause| Error::writing(&record, cause))?;
         }
     }
     Ok(())
@@ -62,20 +62,22 @@ fn greatest_error(device: &Hardware, precision: Precision) -> Option<f32> {
         "checking the kernels of {} ({}) in {}",
         device.name,
         device.description(),
-        precision.dtype().name()
+        precision.name()
     );
     let check = |case: &Case| {
         case.check(&device.device, precision)
             .inspect_err(|problem| note!("{}: {problem}", device.name))
     };
-    let errors: Vec<_> = Case::table().iter().map(check).collect();
+    let cases = Case::table();
+    let errors: Vec<_> =
+        counting("checking kernels", cases.len()).wrap_iter(cases.iter()).map(check).collect();
     errors.into_iter().try_fold(0f32, |most, error| Some(most.max(error.ok()?)))
 }
 
 fn failure(failures: &[(&Hardware, Precision)]) -> Error {
     let names: Vec<_> = failures
         .iter()
-        .map(|(device, precision)| format!("{} in {}", device.name, precision.dtype().name()))
+        .map(|(device, precision)| format!("{} in {}", device.name, precision.name()))
         .collect();
     Error::Failure(format!(
         "kernels give wrong results on {}. Update the driver, or train with other devices or another precision.",

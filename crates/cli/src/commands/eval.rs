@@ -5,7 +5,7 @@ use std::path::Path;
 use kiln_hub::{Result, refuse};
 use kiln_train::Run;
 
-use super::settings_of_run;
+use crate::record::settings_of_run;
 use crate::report::Report;
 use crate::settings::{Family, Layer, RECIPES, Settings};
 use crate::workload::{Workload, for_family};

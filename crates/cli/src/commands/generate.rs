@@ -52,8 +52,7 @@ pub fn generate(
         refuse!("{prompt} stands where the prompt belongs. Put a prompt, or '', before it.");
     }
     let device = Hardware::select(changes.text("devices").unwrap_or("auto"))?.swap_remove(0);
-    let wanted = changes.text("precision").filter(|&name| name != "auto");
-    let wanted = wanted.map(|name| if name == "f32" { Precision::F32 } else { Precision::Bf16 });
+    let wanted = changes.text("precision").and_then(Precision::named);
     let precision = choose_precision(wanted, std::slice::from_ref(&device))?;
     check_once(&Placement::new(vec![device.clone()], None, None, precision)?)?;
 

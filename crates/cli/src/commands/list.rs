@@ -53,7 +53,7 @@ pub fn devices() -> Result<Report> {
             }
         }
     }
-    let auto: Vec<_> = Hardware::select("auto")?.into_iter().map(|device| device.name).collect();
+    let auto: Vec<_> = Hardware::auto().into_iter().map(|device| device.name).collect();
     report.say(format!(
         "auto    {} (it tries cuda, then a real GPU through wgpu, then cpu)",
         auto.join(",")

@@ -3,14 +3,15 @@
 use std::error::Error as StandardError;
 
 use kiln_hub::{Error, Result, files, note, refuse};
-use kiln_train::Run;
+use kiln_train::{Cluster, Run};
 use plotters::prelude::*;
 use serde_json::json;
 
-use super::train::{Job, new_folder};
+use super::job::Job;
+use super::train::new_folder;
 use crate::report::Report;
 use crate::settings::{Family, Layer, Settings};
-use crate::workload::{Workload, announce, for_family};
+use crate::workload::{Workload, for_family};
 
 const STEPS: usize = 100;
 const FEWEST_STEPS: usize = 10;
@@ -37,9 +38,8 @@ fn search<W: Workload>(recipe: &str, layer: Layer, changes: Layer) -> Result<Rep
         );
     }
     settings.out.as_deref().map_or(Ok(()), Run::check_free)?;
-    let Job { settings, placement, plan, task, mut team, .. } =
-        Job::<W>::prepare(settings, &changes, None, None)?;
-    announce(&placement);
+    let Job { settings, plan, task, mut team, .. } =
+        Job::<W>::prepare(settings, &changes, Cluster::ALONE, None, None)?;
 
     // Each step's rate, loss and smoothed loss.
     let (mut curve, mut average, mut lowest) = (Vec::new(), 0.0, (f64::INFINITY, from));

@@ -12,6 +12,9 @@ use kiln_train::{Batches, Footprint, Losses, Pass, Precision};
 
 use super::classes::Classes;
 use super::{Data, Settings};
+use crate::progress::counting;
+
+const TEXTS_AT_ONCE: usize = 8192;
 
 /// Texts as token ids, with their labels.
 pub struct Rows {
@@ -35,7 +38,12 @@ impl Rows {
         } else {
             vec![0.0; texts.len() * classes.labels.width()]
         };
-        let sequences = tokenizer.encode(&texts, settings.seq_len)?;
+        let (bar, mut sequences) = (counting("tokenizing", texts.len()), Vec::new());
+        for some in texts.chunks(TEXTS_AT_ONCE) {
+            sequences.extend(tokenizer.encode(some, settings.seq_len)?);
+            bar.inc(some.len() as u64);
+        }
+        drop(bar);
         for (row, sequence) in sequences.iter().enumerate() {
             let checked = settings.arch.check_sequence(sequence);
             checked.map_err(|error| {

@@ -4,6 +4,7 @@ pub mod classes;
 mod evaluate;
 pub mod labelled;
 mod masked;
+pub mod review;
 mod source;
 
 use std::collections::BTreeMap;
@@ -15,13 +16,15 @@ use kiln_datasets::{Labels, Split};
 use kiln_hub::{Folder, Result, Tokenizer, note};
 use kiln_train::scores::LANGUAGE;
 use kiln_train::{
-    Batches, Footprint, Outcome, Placement, Precision, Purpose, Run, Score, Task, Team,
+    Batches, Footprint, Outcome, Placement, Precision, Purpose, Run, Score, Task, Team, Totals,
 };
 
 use self::classes::{Classes, kind_named, labels_of};
 use self::labelled::{Labelled, Rows};
 use self::masked::Masked;
+use self::review::Quotes;
 use self::source::Source;
+use crate::record;
 use crate::report::Report;
 use crate::settings::Layer;
 use crate::workload::{self, Workload};
@@ -45,6 +48,8 @@ pub struct Encoding {
     scores: Vec<Score>,
     train: Box<dyn Data>,
     valid: Sets,
+    /// Of the main validation set.
+    quotes: Quotes,
 }
 
 fn unit(classes: Option<&Classes>) -> &'static str {
@@ -83,6 +88,11 @@ impl Task for Encoding {
 
     fn export(&self, model: &Bert, folder: &Path) -> Result<()> {
         model.save(folder, &self.tokenizer)
+    }
+
+    fn review(&self, best: &Totals, run: &Path) -> Result<()> {
+        let Some(classes) = &self.classes else { return Ok(()) };
+        record::write(run, record::REVIEW, &self.quotes.review(classes, best))
     }
 }
 
@@ -151,7 +161,7 @@ impl Workload for Encoding {
         settings: &Settings,
         placement: &Placement,
         run: &Run,
-        _: &Outcome,
+        outcome: &Outcome,
         report: &mut Report,
     ) -> Result<()> {
         // The trainer has scored the main set.
@@ -165,10 +175,12 @@ impl Workload for Encoding {
             let name = name.trim_start_matches('_');
             let totals = workload::with_progress(&mut team, &**data, name);
             report.nest(name, evaluate::scores(name, &self.scores, self.unit(), &totals));
+            run.log_scores(name, outcome.exported_step(), self, &totals)?;
         }
-        if let Some(source) = settings.published.source.as_ref().filter(|_| !self.valid.is_empty())
+        if let Some(published) =
+            settings.published.of_classifier().filter(|_| !self.valid.is_empty())
         {
-            report.say(format!("published: {source}"));
+            report.say(format!("published: {published}"));
         }
         Ok(())
     }
@@ -204,6 +216,7 @@ impl Encoding {
             scores: LANGUAGE.into(),
             train,
             valid: valid.map(|data| ("", data)).into_iter().collect(),
+            quotes: Quotes::default(),
         })
     }
 
@@ -244,15 +257,20 @@ impl Encoding {
         }
 
         let rows = |examples: &_| Rows::new(examples, true, &classes, &tokenizer, settings);
-        let (mut train, mut valid) = (rows(&examples)?, Vec::new());
+        let (mut train, mut valid, mut quotes) = (rows(&examples)?, Vec::new(), Quotes::default());
         if settings.evaluates() {
             for set in source.sets(Split::Valid)? {
-                valid.push((set.name, rows(&source.examples(&set.files, &columns)?)?));
+                let examples = source.examples(&set.files, &columns)?;
+                let own = rows(&examples)?;
+                if valid.is_empty() {
+                    quotes = Quotes::of(&examples, 0..own.count());
+                }
+                valid.push((set.name, own));
             }
             if valid.is_empty() {
-                let [rest, held] = workload::hold_out(train.count(), "example", settings.seed)?
-                    .map(|part| train.part(&part));
-                (train, valid) = (rest, vec![("", held)]);
+                let [rest, held] = workload::hold_out(train.count(), "example", settings.seed)?;
+                quotes = Quotes::of(&examples, held.iter().map(|&row| row as usize));
+                (train, valid) = (train.part(&rest), vec![("", train.part(&held))]);
             }
         }
         let data = |rows, is_training| {
@@ -276,6 +294,7 @@ impl Encoding {
             classes: Some(classes),
             train,
             valid,
+            quotes,
         })
     }
 }

@@ -3,7 +3,7 @@
 use kiln_hub::{Error, Result};
 
 use super::Family::{self, Decoder, Encoder, Words};
-use super::kind::Kind::{self, Choice, Flag, Integer, List, Number, Path, Text};
+use super::kind::Kind::{self, AutoOr, Choice, Flag, Integer, List, Number, Path, Text};
 
 pub struct Key {
     pub name: &'static str,
@@ -60,11 +60,12 @@ pub const KEYS: &[Key] = &[
     key(BERT, "mask_rate", RATE, "the share of tokens that mlm predicts"),
     key(ALL, "out", Path, "the run's folder; unset: runs/RECIPE-TIME"),
     key(ALL, "devices", Text, "auto, or a list such as cuda:3,cuda:1 or wgpu or cpu,cpu"),
-    key(ALL, "shares", List(&AMOUNT), "each device's weight in the batch; unset: equal"),
-    key(ALL, "precision", Choice(&["auto", "f32", "bf16"]), "auto, f32 or bf16; weights and sums stay f32"),
+    key(ALL, "shares", AutoOr(&List(&AMOUNT)), "each device's weight in the batch; auto: by measured speed; unset: equal"),
+    key(ALL, "precision", Choice(&["auto", "f32", "bf16", "f16"]), "auto, f32, bf16 or f16; weights and sums stay f32"),
     key(ALL, "batch", LANES, "examples or lanes in a step, over all devices"),
     key(ALL, "micro_batch", LANES, "examples or lanes in one pass; unset: what fits"),
     key(ALL, "recompute", Flag, "keep one layer's activations at a time, for a third more work"),
+    key(ALL, "profile", Flag, "time each operation, and print a table at the end"),
     key(ALL, "seq_len", LENGTH, "tokens in a segment, or at most in an example"),
     key(XL, "mem_len", MEMORY, "tokens of memory; unset: arch.mem_len"),
     key(ALL, "steps", COUNT, "the length of the run; overrides epochs"),
@@ -84,6 +85,7 @@ pub const KEYS: &[Key] = &[
     key(ALL, "save_every", COUNT, "steps between checkpoints; unset: every ten minutes; 0: only when interrupted"),
     key(ALL, "keep", Integer(1, 1 << 30), "checkpoints kept"),
     key(ALL, "best_by", Choice(&["loss", "perplexity", "accuracy", "f1", "matthews", "pearson", "spearman"]), "the validation score that picks the weights in model/; unset: the task's main one"),
+    key(ALL, "patience", Integer(1, 1 << 30), "end after this many validations in a row with no new best; unset: never"),
 
     key(ALL, "arch.vocab_size", SIZE, "the number of words; follows the vocabulary"),
     key(XL, "arch.cutoffs", List(&SIZE), "the first id of each tail cluster; those beyond the vocabulary are dropped"),
@@ -152,6 +154,11 @@ pub const KEYS: &[Key] = &[
     key(ALL, "find.to", AMOUNT, "its last rate"),
 
     key(XL, "published.perplexity", AMOUNT, "a test perplexity to print beside the run's"),
+    key(BERT, "published.accuracy", RATE, "a validation score to report beside the run's"),
+    key(BERT, "published.f1", RATE, "a validation score to report beside the run's"),
+    key(BERT, "published.matthews", RATE, "a validation score to report beside the run's"),
+    key(BERT, "published.pearson", RATE, "a validation score to report beside the run's"),
+    key(BERT, "published.spearman", RATE, "a validation score to report beside the run's"),
     key(&[Words, Encoder], "published.source", Text, "a published result: who reached it, and how"),
 
     key(NO_RECIPE, "tokens", COUNT, "the most tokens to generate"),

@@ -14,6 +14,7 @@ pub enum Kind {
     /// From the first to below the second.
     Number(f64, f64),
     List(&'static Kind),
+    AutoOr(&'static Kind),
 }
 
 impl Kind {
@@ -70,6 +71,9 @@ impl Kind {
                     items.split_terminator(',').map(|item| item.trim().into()).collect(),
                 ))
             }
+            (Self::AutoOr(kind), _) => {
+                Self::Choice(&["auto"]).checked(value).or(kind.checked(value))
+            }
             _ => None,
         }
     }
@@ -92,6 +96,7 @@ impl fmt::Display for Kind {
             }
             Self::Number(least, limit) => write!(f, "a number from {least:?} to below {limit}"),
             Self::List(kind) => write!(f, "a list with commas, each item {kind}"),
+            Self::AutoOr(kind) => write!(f, "auto, or {kind}"),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! One source of settings: a recipe, a model's configuration, or the command line.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use kiln_hub::{Error, Result, files, refuse};
@@ -162,6 +163,12 @@ impl Layer {
             *key = pairs.iter().find(|(from, _)| from == key).map_or(key, |(_, to)| to);
         }
         self
+    }
+
+    /// Each key's value as it is typed after `key=`.
+    pub fn to_texts(&self) -> BTreeMap<String, String> {
+        let typed = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+        self.0.iter().map(|(key, value)| (key.to_string(), typed(value))).collect()
     }
 
     /// TOML with every key and its meaning; unset keys are comments.

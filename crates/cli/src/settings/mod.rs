@@ -7,12 +7,13 @@ mod kind;
 mod layer;
 mod protocol;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kiln_hub::{Error, Folder, Result, refuse};
 use kiln_train::{
-    Hardware, Optimizer, Placement, Plan, Precision, Rule, Saving, Schedule, Score, Shape,
+    Cluster, Hardware, Optimizer, Placement, Plan, Precision, Rule, Saving, Schedule, Score, Shape,
     choose_precision,
 };
 use serde::{Deserialize, Serialize};
@@ -43,11 +44,12 @@ pub struct Settings<A> {
     pub mask_rate: f64,
     pub out: Option<PathBuf>,
     devices: String,
-    shares: Option<Vec<f64>>,
-    precision: PrecisionName,
+    pub shares: Option<Shares>,
+    precision: String,
     pub batch: usize,
     micro_batch: Option<usize>,
     recompute: bool,
+    profile: Option<bool>,
     pub seq_len: usize,
     mem_len: Option<usize>,
     steps: Option<usize>,
@@ -66,6 +68,7 @@ pub struct Settings<A> {
     save_every: Option<usize>,
     keep: usize,
     best_by: Option<String>,
+    patience: Option<usize>,
     #[serde(default)]
     pub arch: A,
     #[serde(default)]
@@ -85,12 +88,12 @@ pub enum Dataset {
     Synthetic,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum PrecisionName {
-    Auto,
-    F32,
-    Bf16,
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Shares {
+    Given(Vec<f64>),
+    /// `auto`.
+    Measured(String),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -120,7 +123,24 @@ pub struct Search {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Published {
     pub perplexity: Option<f64>,
+    accuracy: Option<f64>,
+    f1: Option<f64>,
+    matthews: Option<f64>,
+    pearson: Option<f64>,
+    spearman: Option<f64>,
     pub source: Option<String>,
+}
+
+impl Published {
+    /// The scores, and then their source.
+    pub fn of_classifier(&self) -> Option<String> {
+        let Self { accuracy, f1, matthews, pearson, spearman, .. } = *self;
+        let names = ["accuracy", "f1", "matthews", "pearson", "spearman"];
+        let scores = names.into_iter().zip([accuracy, f1, matthews, pearson, spearman]);
+        let scores = scores.filter_map(|(name, value)| Some(format!("{name} {:.4}", value?)));
+        let parts: Vec<_> = scores.chain(self.source.clone()).collect();
+        (!parts.is_empty()).then(|| parts.join(", "))
+    }
 }
 
 impl<A: Architecture> Settings<A> {
@@ -208,11 +228,8 @@ impl<A: Architecture> Settings<A> {
             |path: &Path| std::path::absolute(path).map_err(|cause| Error::reading(path, cause));
         let mut settings = Self {
             out: None,
-            precision: if precision == Precision::Bf16 {
-                PrecisionName::Bf16
-            } else {
-                PrecisionName::F32
-            },
+            precision: precision.name().into(),
+            profile: None,
             steps: Some(plan.schedule.steps),
             epochs: None,
             eval_every: Some(plan.eval_every),
@@ -236,15 +253,36 @@ impl<A: Architecture> Settings<A> {
         settings.to_toml(|_| true)
     }
 
+    /// The settings that decide a run's results, which all its processes must share. Files may lie
+    /// elsewhere on each machine, so their contents are compared instead.
+    pub fn shared(&self) -> Result<BTreeMap<String, String>> {
+        let own = [
+            "data",
+            "valid",
+            "vocab",
+            "model",
+            "tokenizer",
+            "out",
+            "devices",
+            "micro_batch",
+            "recompute",
+        ];
+        Ok(Layer::of("", self)?.without(|key| own.contains(&key)).to_texts())
+    }
+
     pub fn placement(&self) -> Result<Placement> {
-        let devices = Hardware::select(&self.devices)?;
-        let wanted = match self.precision {
-            PrecisionName::Auto => None,
-            PrecisionName::F32 => Some(Precision::F32),
-            PrecisionName::Bf16 => Some(Precision::Bf16),
+        self.placement_in(Cluster::ALONE)
+    }
+
+    pub fn placement_in(&self, cluster: Cluster) -> Result<Placement> {
+        let devices = Hardware::select_in(&self.devices, cluster)?;
+        let own = choose_precision(Precision::named(&self.precision), &devices)?;
+        let precision = if cluster.any(own == Precision::F32) { Precision::F32 } else { own };
+        let shares = match &self.shares {
+            Some(Shares::Given(shares)) => Some(shares.clone()),
+            _ => None,
         };
-        let precision = choose_precision(wanted, &devices)?;
-        Placement::new(devices, self.shares.clone(), self.micro_batch, precision)
+        Placement::across(cluster, devices, shares, self.micro_batch, precision)
             .map(|placement| placement.with_recomputation(self.recompute))
     }
 
@@ -258,6 +296,11 @@ impl<A: Architecture> Settings<A> {
                 names.join(", ")
             );
         };
+        if self.patience.is_some() && !self.evaluates() {
+            refuse!(
+                "patience counts validations, and eval_every=0 has none. Leave one of them out."
+            );
+        }
         let steps = self.steps.unwrap_or_else(|| {
             (self.epochs.unwrap_or(1.0) * steps_per_epoch as f64).ceil() as usize
         });
@@ -287,6 +330,8 @@ impl<A: Architecture> Settings<A> {
             },
             eval_every: self.eval_every.unwrap_or(steps_per_epoch),
             best_by,
+            patience: self.patience,
+            profiles: self.profile == Some(true),
             saving: match self.save_every {
                 None => Saving::Timed(SAVE_PERIOD),
                 Some(0) => Saving::Never,

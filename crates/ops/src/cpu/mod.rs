@@ -15,16 +15,33 @@ pub(crate) mod node;
 pub(crate) mod norm;
 pub(crate) mod optimizer;
 pub(crate) mod parameter;
+pub(crate) mod peak;
 mod rows;
 pub(crate) mod simd;
+
+/// `with_element!(dtype, |T| body)` runs `body` with `T` naming that type of activations.
+macro_rules! with_element {
+    (@as $name:ident = $type:ty, $body:expr) => {{
+        type $name = $type;
+        $body
+    }};
+    ($dtype:expr, |$name:ident| $body:expr) => {
+        match $dtype {
+            burn::tensor::DType::BF16 => $crate::cpu::with_element!(@as $name = half::bf16, $body),
+            burn::tensor::DType::F16 => $crate::cpu::with_element!(@as $name = half::f16, $body),
+            _ => $crate::cpu::with_element!(@as $name = f32, $body),
+        }
+    };
+}
+pub(crate) use with_element;
 
 /// Calls `kernel::<T>(arguments.., pass)` with `T` the pass's type of activations.
 macro_rules! in_precision {
     ($pass:expr, $($kernel:ident)::+, $($argument:expr),+) => {
-        match $pass.precision() {
-            $crate::Precision::F32 => $($kernel)::+::<f32>($($argument),+, $pass),
-            $crate::Precision::Bf16 => $($kernel)::+::<half::bf16>($($argument),+, $pass),
-        }
+        $crate::cpu::with_element!(
+            $pass.precision().dtype(),
+            |T| $($kernel)::+::<T>($($argument),+, $pass)
+        )
     };
 }
 pub(crate) use in_precision;

@@ -3,12 +3,12 @@
 use burn::backend::flex::FlexTensor;
 use burn::backend::{BackendTensor, DispatchTensorKind, Flex};
 use burn::tensor::{DType, Shape, Tensor};
-use half::bf16;
 
 use super::buffer::Buffer;
 use super::matrix::Matrix;
 use super::rows::sum_of;
 use super::simd::Element;
+use super::with_element;
 pub(super) use crate::node::Port;
 use crate::node::{self, Target};
 
@@ -30,6 +30,11 @@ impl Values {
 
     pub(crate) fn slice<T: Element>(&self) -> &[T] {
         self.0.as_slice().expect("the tensor is contiguous and has the pass's type")
+    }
+
+    pub(crate) fn slice_mut(&mut self) -> &mut [f32] {
+        let (start, end) = self.0.layout().contiguous_offsets().expect("made contiguous");
+        &mut self.0.storage_mut()[start..end]
     }
 
     /// The last dimension as columns, all others as rows.
@@ -56,10 +61,13 @@ impl Target for Flex {
         values.0
     }
 
-    fn in_other_precision(values: Values) -> FlexTensor {
-        match values.0.dtype() {
-            DType::BF16 => sum_of::<bf16, f32>(&[values.slice()]).into_tensor(values.shape()),
-            _ => sum_of::<f32, bf16>(&[values.slice()]).into_tensor(values.shape()),
+    fn converted(values: Values, to: DType) -> FlexTensor {
+        let shape = values.shape();
+        match to {
+            DType::F32 => with_element!(values.0.dtype(), |T| {
+                sum_of::<T, f32>(&[values.slice()]).into_tensor(shape)
+            }),
+            _ => with_element!(to, |T| sum_of::<f32, T>(&[values.slice()]).into_tensor(shape)),
         }
     }
 
@@ -72,18 +80,17 @@ impl Target for Flex {
     }
 
     fn sum(terms: [FlexTensor; 2]) -> FlexTensor {
-        fn sum<T: Element>(terms: [Values; 2]) -> FlexTensor {
+        let terms = terms.map(Values::new);
+        with_element!(terms[0].0.dtype(), |T| {
             sum_of::<T, T>(&terms.each_ref().map(Values::slice)).into_tensor(terms[0].shape())
-        }
-        let sum = if terms[0].dtype() == DType::BF16 { sum::<bf16> } else { sum::<f32> };
-        sum(terms.map(Values::new))
+        })
     }
 }
 
 /// The values of a tensor outside autodiff, lent for changing in place.
 pub(super) struct InPlace<'a> {
     home: &'a mut Tensor<1>,
-    values: FlexTensor,
+    values: Values,
 }
 
 /// The values of a CPU tensor outside autodiff.
@@ -95,18 +102,17 @@ impl<'a> InPlace<'a> {
     pub(super) fn new(home: &'a mut Tensor<1>) -> Self {
         // Moved out, because Flex copies a tensor that is changed while a clone of it lives.
         let empty = Tensor::from_primitive::<Flex>(FlexTensor::zeros(Shape::new([0]), DType::F32));
-        let values = values_of(std::mem::replace(home, empty)).0;
+        let values = values_of(std::mem::replace(home, empty));
         Self { home, values }
     }
 
     pub(super) fn slice(&mut self) -> &mut [f32] {
-        let (start, end) = self.values.layout().contiguous_offsets().expect("made contiguous");
-        &mut self.values.storage_mut()[start..end]
+        self.values.slice_mut()
     }
 }
 
 impl Drop for InPlace<'_> {
     fn drop(&mut self) {
-        *self.home = Tensor::from_primitive::<Flex>(self.values.clone());
+        *self.home = Tensor::from_primitive::<Flex>(self.values.0.clone());
     }
 }

@@ -81,13 +81,9 @@ pub(super) fn element(dtype: DType) -> ElemType {
     match dtype {
         DType::F32 => ElemType::Float(FloatKind::F32),
         DType::BF16 => ElemType::Float(FloatKind::BF16),
-        _ => panic!("GPU kernels compute in f32 or bf16, not {dtype:?}"),
+        DType::F16 => ElemType::Float(FloatKind::F16),
+        _ => panic!("GPU kernels compute in f32, bf16 or f16, not {dtype:?}"),
     }
-}
-
-/// The values in 16 bytes, which a unit loads at once.
-pub(super) fn vector_size(dtype: DType) -> usize {
-    16 / dtype.size()
 }
 
 /// `len` values in a row. A clone is the same memory.

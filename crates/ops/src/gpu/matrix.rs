@@ -5,7 +5,7 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use cubecl::prelude::*;
 
-use super::device::{Buffer, Gpu, element, vector_size};
+use super::device::{Buffer, Gpu, element};
 use super::gather::copy_rows;
 use super::node::Node;
 use crate::Pass;
@@ -75,8 +75,9 @@ impl Matrix {
         pitch_of(self.columns)
     }
 
+    /// The values that a unit loads at once: 16 bytes, or WGSL's longest vector.
     pub(super) fn vector_size(&self) -> usize {
-        vector_size(self.dtype)
+        if self.gpu.is_cuda() { 16 / self.dtype.size() } else { 4 }
     }
 
     /// The vectors from one row to the next.

@@ -10,6 +10,8 @@
 pub(crate) mod activation;
 pub(crate) mod attention;
 pub(crate) mod cross_entropy;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod device;
 mod dropout;
 pub(crate) mod epilogue;
@@ -17,6 +19,8 @@ pub(crate) mod gather;
 pub(crate) mod history;
 pub(crate) mod linear;
 pub(crate) mod matrix;
+#[cfg(feature = "cuda")]
+pub mod nccl;
 mod node;
 pub(crate) mod norm;
 pub(crate) mod optimizer;

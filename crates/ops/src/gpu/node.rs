@@ -38,9 +38,8 @@ impl Target for CubeBackend {
         values
     }
 
-    fn in_other_precision(values: CubeTensor) -> CubeTensor {
+    fn converted(values: CubeTensor, dtype: DType) -> CubeTensor {
         let (shape, from) = (values.meta.shape().clone(), Matrix::from(values));
-        let dtype = if from.dtype == DType::BF16 { DType::F32 } else { DType::BF16 };
         let to = Matrix::empty(&from.gpu, from.rows, from.columns, dtype);
         copy_rows(&from.buffer, from.dtype, 0, from.pitch(), None, &to);
         to.into_shape(shape)

@@ -24,6 +24,10 @@ impl Resident {
         *lock(&self.copy) = None;
     }
 
+    pub(crate) fn drop_gradient(&self) {
+        *lock(&self.gradient) = None;
+    }
+
     /// The gradient with no padding, if it is here.
     pub(crate) fn take_gradient(&self) -> Option<Tensor<1>> {
         let gradient = lock(&self.gradient).take()?;

@@ -3,12 +3,14 @@
 #[cfg(feature = "gpu")]
 mod gpu;
 
-use burn::tensor::Device;
-use kiln_hub::refuse;
-use kiln_ops::InstructionSet;
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use std::sync::LazyLock;
 
-use crate::{Precision, Result};
+use burn::tensor::Device;
+use kiln_hub::{note, refuse};
+use kiln_ops::InstructionSet;
+use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
+
+use crate::{Cluster, Place, Precision, Result};
 
 const MOST_REPLICAS: usize = 1024;
 
@@ -30,6 +32,21 @@ pub(crate) fn main_memory() -> Option<MainMemory> {
         memory.free = memory.free.min(limits.total_memory.saturating_sub(limits.rss));
     }
     Some(memory).filter(|memory| memory.total > 0)
+}
+
+/// Whether a GPU's kernels and sums are tried before a run relies on them. `KILN_CHECK=off` says no.
+pub fn checks_devices() -> bool {
+    is_on("KILN_CHECK")
+}
+
+/// `KILN_KERNELS=off` runs each operation's reference in plain burn instead.
+pub(crate) fn uses_kernels() -> bool {
+    static IS_ON: LazyLock<bool> = LazyLock::new(|| is_on("KILN_KERNELS"));
+    *IS_ON
+}
+
+fn is_on(switch: &str) -> bool {
+    std::env::var_os(switch).is_none_or(|value| value != "off")
 }
 
 /// A way to compute, in `auto`'s order of preference.
@@ -101,9 +118,16 @@ impl Hardware {
     /// The devices of a list such as `cuda:3,cuda:1`. `auto` is every CUDA GPU, else the best real GPU
     /// through WGPU, else the CPU.
     pub fn select(list: &str) -> Result<Vec<Self>> {
+        Self::select_in(list, Cluster::ALONE)
+    }
+
+    /// As [`Self::select`], but the processes of one machine divide `auto`'s GPUs between them.
+    pub fn select_in(list: &str, cluster: Cluster) -> Result<Vec<Self>> {
         let list = list.trim().to_lowercase();
         if list == "auto" {
-            return Ok(Self::auto(Backend::devices));
+            let (chosen, passed_over) = Self::first_usable(Backend::devices);
+            passed_over.iter().for_each(|reason| note!("devices: {reason}"));
+            return Ok(divided(chosen, cluster.local));
         }
         if list.split(',').count() > MOST_REPLICAS {
             refuse!(
@@ -113,15 +137,29 @@ impl Hardware {
         list.split(',').map(|name| Self::named(name.trim())).collect()
     }
 
-    fn auto(devices_of: impl Fn(Backend) -> Result<Vec<Self>, String>) -> Vec<Self> {
-        let usable = |backend| {
-            let real =
-                devices_of(backend).into_iter().flatten().filter(|device| !device.is_emulated);
-            let chosen: Vec<_> =
-                real.take(if backend == Backend::Cuda { MOST_REPLICAS } else { 1 }).collect();
-            (!chosen.is_empty()).then_some(chosen)
-        };
-        Backend::ALL.into_iter().find_map(usable).expect("there is always the CPU")
+    /// The devices of `auto`.
+    pub fn auto() -> Vec<Self> {
+        Self::first_usable(Backend::devices).0
+    }
+
+    /// Also says why each backend before theirs has none.
+    fn first_usable(
+        devices_of: impl Fn(Backend) -> Result<Vec<Self>, String>,
+    ) -> (Vec<Self>, Vec<String>) {
+        let mut reasons = Vec::new();
+        for backend in Backend::ALL {
+            let reason = match devices_of(backend) {
+                Ok(mut found) if found.iter().any(|device| !device.is_emulated) => {
+                    found.retain(|device| !device.is_emulated);
+                    found.truncate(if backend == Backend::Cuda { MOST_REPLICAS } else { 1 });
+                    return (found, reasons);
+                }
+                Ok(_) => "its only driver is software, which is slower than the CPU".into(),
+                Err(reason) => reason,
+            };
+            reasons.push(format!("no {}: {reason}", backend.name()));
+        }
+        unreachable!("there is always the CPU")
     }
 
     fn named(name: &str) -> Result<Self> {
@@ -162,38 +200,56 @@ impl Hardware {
         Capacity { memory: main_memory().map(|memory| memory.total), largest_buffer: None }
     }
 
-    fn has_bf16(&self) -> bool {
-        #[cfg(feature = "gpu")]
-        if self.backend == Backend::Cuda {
-            return gpu::has_bf16_hardware(&self.device);
+    /// The bytes that this process holds on the device.
+    pub(crate) fn memory_in_use(&self) -> Option<u64> {
+        if self.backend != Backend::Cpu {
+            return self.device.memory_pool_usage().map(|usage| usage.bytes_reserved);
         }
-        self.backend == Backend::Cpu
+        let (own, mut system) = (sysinfo::get_current_pid().ok()?, System::new().ok()?);
+        let memory = ProcessRefreshKind::nothing().with_memory();
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, memory);
+        Some(system.process(own)?.memory())
+    }
+
+    /// Whether it computes in `precision`. This opens a GPU.
+    pub fn has(&self, precision: Precision) -> bool {
+        match (self.backend, precision) {
+            (Backend::Cpu, _) | (_, Precision::F32) => true,
+            #[cfg(feature = "gpu")]
+            (Backend::Cuda, Precision::Bf16) => gpu::has_bf16_hardware(&self.device),
+            (_, Precision::Bf16) => false,
+            (_, Precision::F16) => self.device.supports_dtype(precision.dtype()),
+        }
     }
 
     fn is_faster_in_bf16(&self) -> bool {
-        self.has_bf16()
+        self.has(Precision::Bf16)
             && (self.backend != Backend::Cpu || InstructionSet::current().is_faster_in_bf16())
     }
 }
 
+/// The part of `devices` for one of the processes that see them. If they are too few, some share one.
+fn divided<T>(devices: Vec<T>, Place { rank, size }: Place) -> Vec<T> {
+    let first = rank % devices.len();
+    devices.into_iter().skip(first).step_by(size).collect()
+}
+
 /// `wanted` if every device has it. With none: bf16 if every device is faster in it, else f32.
 pub fn choose_precision(wanted: Option<Precision>, devices: &[Hardware]) -> Result<Precision> {
-    if wanted == Some(Precision::Bf16)
-        && let Some(device) = devices.iter().find(|device| !device.has_bf16())
-    {
+    let Some(wanted) = wanted else {
+        let is_faster = devices.iter().all(Hardware::is_faster_in_bf16);
+        return Ok(if is_faster { Precision::Bf16 } else { Precision::F32 });
+    };
+    if let Some(device) = devices.iter().find(|device| !device.has(wanted)) {
+        let own = Precision::ALL.into_iter().filter(|&precision| device.has(precision));
         refuse!(
-            "precision=bf16: {} has no bf16. Use precision=f32, or other devices.",
-            device.name
+            "precision={0}: {1} has no {0}. Use precision={2}, or other devices.",
+            wanted.name(),
+            device.name,
+            own.map(Precision::name).collect::<Vec<_>>().join(" or ")
         );
     }
-    let fastest = || {
-        if devices.iter().all(Hardware::is_faster_in_bf16) {
-            Precision::Bf16
-        } else {
-            Precision::F32
-        }
-    };
-    Ok(wanted.unwrap_or_else(fastest))
+    Ok(wanted)
 }
 
 #[cfg(test)]
@@ -203,7 +259,7 @@ mod tests {
     #[test]
     fn auto_prefers_all_cuda_then_one_real_gpu_then_the_cpu() {
         let choice = |cuda: usize, wgpu_emulated: &[bool]| {
-            let chosen = Hardware::auto(|backend| {
+            let (chosen, reasons) = Hardware::first_usable(|backend| {
                 let emulated = match backend {
                     Backend::Cuda if cuda == 0 => return Err("no driver".into()),
                     Backend::Cuda => vec![false; cuda],
@@ -218,10 +274,20 @@ mod tests {
                 };
                 Ok(emulated.into_iter().enumerate().map(device).collect())
             });
+            assert_eq!(reasons.first().is_some_and(|why| why == "no cuda: no driver"), cuda == 0);
             chosen.into_iter().map(|device| device.name).collect::<Vec<_>>().join(",")
         };
         assert_eq!(choice(2, &[false]), "cuda:0,cuda:1");
         assert_eq!(choice(0, &[false, false, true]), "wgpu:0");
         assert_eq!(choice(0, &[true]), "cpu:0");
+    }
+
+    #[test]
+    fn the_ranks_of_a_machine_divide_its_gpus() {
+        let parts = |gpus: usize, size| {
+            Vec::from_iter((0..size).map(|rank| divided((0..gpus).collect(), Place { rank, size })))
+        };
+        assert_eq!(parts(4, 2), [[0, 2], [1, 3]]);
+        assert_eq!(parts(2, 3), [[0], [1], [0]]);
     }
 }

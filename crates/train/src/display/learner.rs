@@ -119,6 +119,7 @@ pub(crate) fn within_learner<R: Send + 'static>(
             is_training_open: false,
             window: Window::default(),
             last_line: None,
+            memory: None,
         };
         let result = body(&mut display);
         sender.send((result, display.held_lines)).expect("the receiver outlives the learner");

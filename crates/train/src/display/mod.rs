@@ -17,10 +17,11 @@ use self::gauge::Readings;
 use self::learner::Events;
 pub(crate) use self::learner::within_learner;
 use self::signals::Signals;
-use crate::{Score, StepReport, Totals};
+use crate::{Hardware, Score, StepReport, Totals};
 
 const LINE_PERIOD: Duration = Duration::from_secs(5);
-const TRAINING_GAUGES: [&str; 4] = ["loss", "learning rate", "gradient norm", "tokens a second"];
+const TRAINING_GAUGES: [&str; 5] =
+    ["loss", "learning rate", "gradient norm", "tokens a second", "memory in GB"];
 
 /// The shape of a run. burn counts in epochs; here one is the steps between two validations.
 pub(crate) struct Layout {
@@ -28,6 +29,8 @@ pub(crate) struct Layout {
     pub(crate) steps: usize,
     pub(crate) interval: usize,
     pub(crate) scores: Vec<Score>,
+    /// The one whose memory is shown.
+    pub(crate) device: Hardware,
     pub(crate) dashboard: bool,
 }
 
@@ -59,6 +62,8 @@ pub(crate) struct Display {
     is_training_open: bool,
     window: Window,
     last_line: Option<Instant>,
+    /// In GB, and when it was read.
+    memory: Option<(f64, Instant)>,
 }
 
 impl Display {
@@ -79,6 +84,14 @@ impl Display {
 
     fn is_line_due(&self) -> bool {
         self.last_line.is_none_or(|last| last.elapsed() >= LINE_PERIOD)
+    }
+
+    /// Read seldom, because a GPU's thread must finish its queue to answer.
+    fn memory(&mut self) -> f64 {
+        self.memory.take_if(|(_, read)| read.elapsed() >= LINE_PERIOD);
+        let read =
+            || self.layout.device.memory_in_use().map_or(f64::NAN, |bytes| bytes as f64 / 1e9);
+        self.memory.get_or_insert_with(|| (read(), Instant::now())).0
     }
 
     // A fault of the display must never stop training, so these two drop its errors.
@@ -107,11 +120,13 @@ impl Display {
         if !std::mem::replace(&mut self.is_training_open, true) {
             self.send_training(LearnerEvent::StartSplit { epoch_number: epoch, total_items });
         }
+        let memory = self.memory();
         let values = [
             report.totals.mean_loss(),
             rate,
             report.gradient_norm,
             report.totals.tokens as f64 / seconds,
+            memory,
         ];
         let readings = Readings(TRAINING_GAUGES.into_iter().zip(values).collect());
         self.send_training(self.item(readings, step - before, total_items));
@@ -129,7 +144,7 @@ impl Display {
             let left = Duration::try_from_secs_f64(seconds / taken as f64 * (steps - step) as f64)
                 .unwrap_or_default();
             self.say(format!(
-                "step {step}/{steps}  loss {:.4}  lr {rate:.2e}  grad norm {:.3}  {:.0} tokens/s  {} left",
+                "step {step}/{steps}  loss {:.4}  lr {rate:.2e}  grad norm {:.3}  {:.0} tokens/s  {memory:.2} GB  {} left",
                 totals.mean_loss(),
                 report.gradient_norm,
                 totals.tokens as f64 / seconds,

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use burn::tensor::DType;
 use rayon::prelude::*;
 
 use crate::cpu::buffer::Buffer;
@@ -21,7 +22,8 @@ pub(crate) enum Word {
 impl Word {
     /// The fastest word for activations stored as `T`.
     pub(crate) fn of<T: Element>() -> Self {
-        if T::IS_BF16 && vectorized!(|V| V::HAS_PAIRS) { Self::Pair } else { Self::Single }
+        let is_paired = T::DTYPE == DType::BF16 && vectorized!(|V| V::HAS_PAIRS);
+        if is_paired { Self::Pair } else { Self::Single }
     }
 
     #[inline(always)]
@@ -123,7 +125,7 @@ impl<'a> Left<'a> {
     pub(crate) fn new<T: Element>(source: Source<'a, T>, word: Word) -> Self {
         let (lines, words) = (source.lines(), source.words(word));
         if let Source::Rows(matrix) = source
-            && T::IS_BF16 == (word == Word::Pair)
+            && size_of::<T>() * word.values() == size_of::<f32>()
             && matrix.columns.is_multiple_of(word.values())
         {
             let storage = Words::Borrowed(bytemuck::cast_slice(matrix.span()));

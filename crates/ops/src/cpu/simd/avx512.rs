@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
-use half::bf16;
+use half::{bf16, f16};
 
 use super::{LANES, Vector};
 use crate::random::{COLUMN_STRIDE, MULTIPLIERS, SHIFTS};
@@ -40,6 +40,30 @@ operator!(Div, div, _mm512_div_ps);
 #[inline(always)]
 fn first_lanes(count: usize) -> __mmask16 {
     ((1u32 << count.min(LANES)) - 1) as __mmask16
+}
+
+#[inline(always)]
+fn load_narrow(from: &[u16]) -> __m256i {
+    // SAFETY: the lanes that are read lie within the slice.
+    unsafe {
+        if from.len() >= LANES {
+            _mm256_loadu_si256(from.as_ptr().cast())
+        } else {
+            _mm256_maskz_loadu_epi16(first_lanes(from.len()), from.as_ptr().cast())
+        }
+    }
+}
+
+#[inline(always)]
+fn store_narrow(narrow: __m256i, to: &mut [u16]) {
+    // SAFETY: the lanes that are written lie within the slice.
+    unsafe {
+        if to.len() >= LANES {
+            _mm256_storeu_si256(to.as_mut_ptr().cast(), narrow);
+        } else {
+            _mm256_mask_storeu_epi16(to.as_mut_ptr().cast(), first_lanes(to.len()), narrow);
+        }
+    }
 }
 
 impl<const BF16: bool> Avx512<BF16> {
@@ -82,15 +106,16 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
 
     #[inline(always)]
     fn load_bf16(from: &[bf16]) -> Self {
-        // SAFETY: the lanes that are read lie within the slice.
-        Self(unsafe {
-            let narrow = if from.len() >= LANES {
-                _mm256_loadu_si256(from.as_ptr().cast())
-            } else {
-                _mm256_maskz_loadu_epi16(first_lanes(from.len()), from.as_ptr().cast())
-            };
-            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(narrow)))
-        })
+        let narrow = load_narrow(bytemuck::cast_slice(from));
+        Self(intrinsic!(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(
+            narrow
+        )))))
+    }
+
+    #[inline(always)]
+    fn load_f16(from: &[f16]) -> Self {
+        let narrow = load_narrow(bytemuck::cast_slice(from));
+        Self(intrinsic!(_mm512_cvtph_ps(narrow)))
     }
 
     #[inline(always)]
@@ -107,15 +132,13 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
 
     #[inline(always)]
     fn store_bf16(self, to: &mut [bf16]) {
-        let narrow = self.narrowed();
-        // SAFETY: the lanes that are written lie within the slice.
-        unsafe {
-            if to.len() >= LANES {
-                _mm256_storeu_si256(to.as_mut_ptr().cast(), narrow);
-            } else {
-                _mm256_mask_storeu_epi16(to.as_mut_ptr().cast(), first_lanes(to.len()), narrow);
-            }
-        }
+        store_narrow(self.narrowed(), bytemuck::cast_slice_mut(to));
+    }
+
+    #[inline(always)]
+    fn store_f16(self, to: &mut [f16]) {
+        let narrow = intrinsic!(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
+        store_narrow(narrow, bytemuck::cast_slice_mut(to));
     }
 
     #[inline(always)]

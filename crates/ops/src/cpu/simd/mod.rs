@@ -11,7 +11,8 @@ mod portable;
 use std::ops::{Add, Div, Mul, Sub};
 use std::sync::LazyLock;
 
-use half::bf16;
+use burn::tensor::DType;
+use half::{bf16, f16};
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx512::Avx512;
@@ -99,8 +100,10 @@ pub(crate) trait Vector:
     fn splat(value: f32) -> Self;
     fn load_f32(from: &[f32]) -> Self;
     fn load_bf16(from: &[bf16]) -> Self;
+    fn load_f16(from: &[f16]) -> Self;
     fn store_f32(self, to: &mut [f32]);
     fn store_bf16(self, to: &mut [bf16]);
+    fn store_f16(self, to: &mut [f16]);
     /// `self * factor + term`.
     fn mul_add(self, factor: Self, term: Self) -> Self;
     /// `self` where either is NaN, so a NaN in `self` survives.
@@ -138,19 +141,19 @@ pub(crate) trait Vector:
 
     #[inline(always)]
     fn load<T: Element>(from: &[T]) -> Self {
-        if T::IS_BF16 {
-            Self::load_bf16(bytemuck::cast_slice(from))
-        } else {
-            Self::load_f32(bytemuck::cast_slice(from))
+        match T::DTYPE {
+            DType::BF16 => Self::load_bf16(bytemuck::cast_slice(from)),
+            DType::F16 => Self::load_f16(bytemuck::cast_slice(from)),
+            _ => Self::load_f32(bytemuck::cast_slice(from)),
         }
     }
 
     #[inline(always)]
     fn store<T: Element>(self, to: &mut [T]) {
-        if T::IS_BF16 {
-            self.store_bf16(bytemuck::cast_slice_mut(to));
-        } else {
-            self.store_f32(bytemuck::cast_slice_mut(to));
+        match T::DTYPE {
+            DType::BF16 => self.store_bf16(bytemuck::cast_slice_mut(to)),
+            DType::F16 => self.store_f16(bytemuck::cast_slice_mut(to)),
+            _ => self.store_f32(bytemuck::cast_slice_mut(to)),
         }
     }
 
@@ -181,23 +184,23 @@ pub(crate) trait Vector:
 
 /// A type in which activations are stored.
 pub(crate) trait Element: bytemuck::Pod + burn::tensor::Element {
-    const IS_BF16: bool;
+    const DTYPE: DType;
     fn narrow(value: f32) -> Self;
 }
 
-impl Element for f32 {
-    const IS_BF16: bool = false;
-    fn narrow(value: f32) -> Self {
-        value
-    }
+macro_rules! element {
+    ($type:ty, $dtype:ident, $narrow:path) => {
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+            fn narrow(value: f32) -> Self {
+                $narrow(value)
+            }
+        }
+    };
 }
-
-impl Element for bf16 {
-    const IS_BF16: bool = true;
-    fn narrow(value: f32) -> Self {
-        bf16::from_f32(value)
-    }
-}
+element!(f32, F32, std::convert::identity);
+element!(bf16, BF16, bf16::from_f32);
+element!(f16, F16, f16::from_f32);
 
 /// The start of each vector in a row of `len` values.
 #[inline(always)]

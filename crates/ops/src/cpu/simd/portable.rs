@@ -2,7 +2,8 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use half::bf16;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
 use super::{LANES, Vector};
 use crate::random::draw;
@@ -84,6 +85,20 @@ impl<const FUSED: bool> Vector for Portable<FUSED> {
     fn load_bf16(from: &[bf16]) -> Self {
         let narrow = read(from);
         Self(lanewise!(|i| f32::from_bits(u32::from(narrow[i].to_bits()) << 16)))
+    }
+
+    #[inline(always)]
+    fn load_f16(from: &[f16]) -> Self {
+        let mut lanes = [0.0; LANES];
+        read(from).convert_to_f32_slice(&mut lanes);
+        Self(lanes)
+    }
+
+    #[inline(always)]
+    fn store_f16(self, to: &mut [f16]) {
+        let mut narrow = [f16::ZERO; LANES];
+        narrow.convert_from_f32_slice(&self.0);
+        write(narrow, to);
     }
 
     #[inline(always)]

@@ -1,25 +1,16 @@
-//! cuBLAS on cubecl's own stream. A call waits in the queue of the device's thread like any launch,
-//! so nothing is synchronised.
+//! Products by cuBLAS, on cubecl's own stream.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::error::Error;
-use std::ffi::c_void;
 
 use burn::tensor::DType;
-use burn_std::stream::StreamId;
-use cubecl::cuda::CudaRuntime;
-use cubecl_common::device::{Device, DeviceId};
-use cubecl_common::device_handle::DeviceHandle;
-use cubecl_server::runtime::Runtime;
-use cubecl_server::server::{BufferBinding, ServerError, ServerStorage};
-use cubecl_server::stream::{WriteScoped, failed_writing};
+use cubecl_common::device::DeviceId;
+use cubecl_server::server::BufferBinding;
 use cudarc::cublas::{result, sys};
 
 use super::{Matrix, Operand, Span};
-
-type Server = <CudaRuntime as Runtime>::Server;
+use crate::gpu::cuda::{Context, Outcome, submit};
 
 thread_local! {
     /// A handle for each device and stream, kept as long as the process.
@@ -48,14 +39,13 @@ impl Place {
     fn data_type(&self) -> sys::cudaDataType {
         match self.dtype {
             DType::BF16 => sys::cudaDataType::CUDA_R_16BF,
+            DType::F16 => sys::cudaDataType::CUDA_R_16F,
             _ => sys::cudaDataType::CUDA_R_32F,
         }
     }
 }
 
 struct Call {
-    device: DeviceId,
-    stream: StreamId,
     /// The left operand, the right one and the result.
     places: [Place; 3],
     transposed: [bool; 2],
@@ -66,45 +56,25 @@ struct Call {
 
 /// `out = left · right`, or with `adds`, `out += left · right`.
 pub(super) fn multiply(left: Operand, right: Operand, out: Place, adds: bool) {
-    let cubecl::Device::Cuda(device) = &left.matrix.gpu.device else {
-        panic!("cuBLAS runs on CUDA")
-    };
     let ([rows, inner], [_, columns]) = (left.shape(), right.shape());
     let call = Call {
-        device: device.to_id(),
-        stream: StreamId::current(),
         places: [Place::of(left.matrix), Place::of(right.matrix), out],
         transposed: [left.is_transposed, right.is_transposed],
         sizes: [rows, columns, inner].map(|size| size as i32),
         adds,
     };
-    DeviceHandle::<Server>::new(call.device).submit(move |server| {
-        // As with a kernel, a failure is reported when something reads the result.
-        if let Err(cause) = call.run(server) {
-            let error = cause.downcast::<ServerError>().map_or_else(
-                |cause| ServerError::Generic {
-                    reason: format!("cuBLAS failed: {cause}"),
-                    backtrace: Default::default(),
-                },
-                |error| *error,
-            );
-            failed_writing(server, call.stream, vec![call.places[2].memory.clone()], error);
-        }
-    });
+    let writes = vec![call.places[2].memory.clone()];
+    submit(&left.matrix.gpu, "cuBLAS", writes, move |context, _| call.run(context));
 }
 
 impl Call {
-    fn run(&self, server: &mut Server) -> Result<(), Box<dyn Error>> {
-        // This also makes the device's context current.
-        let mut address = |place: &Place| {
-            let memory = server.get_resource(place.memory.clone(), self.stream);
-            memory.map(|memory| memory.resource().ptr as *mut c_void)
-        };
+    fn run(&self, context: &mut Context) -> Outcome {
+        let mut address = |place: &Place| context.address(&place.memory);
         let [left, right, out] = &self.places;
         let (left_at, right_at, out_at) = (address(left)?, address(right)?, address(out)?);
-        let stream = server.write_streams().resolve(self.stream, [].iter())?.current().sys;
+        let stream = context.stream()?;
         let handle = HANDLES.with_borrow_mut(|handles| {
-            match handles.entry((self.device, stream.addr())) {
+            match handles.entry((context.device, stream.addr())) {
                 Entry::Occupied(known) => Ok(*known.get()),
                 Entry::Vacant(new) => open(stream.cast()).map(|handle| *new.insert(handle)),
             }

@@ -3,6 +3,7 @@
 #[cfg(feature = "cuda")]
 mod cublas;
 
+use burn::tensor::DType;
 use burn_cubecl::kernel::matmul::{MatmulStrategy, matmul};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
@@ -52,24 +53,27 @@ pub(super) fn product(left: Operand, right: Operand, sum: Option<Matrix>) -> Mat
     #[cfg(feature = "cuda")]
     if left.matrix.gpu.is_cuda() {
         let adds = sum.is_some();
-        let out = sum.unwrap_or_else(|| room_for(left, right));
+        let out = sum.unwrap_or_else(|| room_for(left, right, left.matrix.dtype));
         cublas::multiply(left, right, cublas::Place::of(&out), adds);
         return out;
     }
-    let out = room_for(left, right);
-    let target = Some(out.clone().into_tensor());
-    if let Err(cause) =
-        matmul(left.tensor(), right.tensor(), target, MatmulStrategy::Cube, out.dtype)
-    {
-        panic!("this GPU cannot multiply {:?} by {:?}: {cause}", left.shape(), right.shape());
-    }
+    let out = by_burn(left, right, left.matrix.dtype);
     sum.map_or(out.clone(), |sum| sums::add(&sum, &out))
 }
 
-fn room_for(left: Operand, right: Operand) -> Matrix {
+fn by_burn(left: Operand, right: Operand, dtype: DType) -> Matrix {
+    let out = room_for(left, right, dtype);
+    let target = Some(out.clone().into_tensor());
+    if let Err(cause) = matmul(left.tensor(), right.tensor(), target, MatmulStrategy::Cube, dtype) {
+        panic!("this GPU cannot multiply {:?} by {:?}: {cause}", left.shape(), right.shape());
+    }
+    out
+}
+
+fn room_for(left: Operand, right: Operand, dtype: DType) -> Matrix {
     let ([rows, inner], [right_inner, columns]) = (left.shape(), right.shape());
     assert_eq!(inner, right_inner, "input and weight differ in width");
-    Matrix::empty(&left.matrix.gpu, rows, columns, left.matrix.dtype)
+    Matrix::empty(&left.matrix.gpu, rows, columns, dtype)
 }
 
 /// `gradient += left · right`. The gradient's padding stays zero.
@@ -78,7 +82,7 @@ pub(super) fn add_to_gradient(left: Operand, right: Operand, gradient: &Span) {
     if left.matrix.gpu.is_cuda() {
         return cublas::multiply(left, right, cublas::Place::of_gradient(gradient), true);
     }
-    let term = product(left, right, None);
+    let term = by_burn(left, right, DType::F32);
     let gpu = &term.gpu;
     // SAFETY: the gradient has the product's size and pitch from its start.
     unsafe {
@@ -92,22 +96,13 @@ pub(super) fn add_to_gradient(left: Operand, right: Operand, gradient: &Span) {
             term.buffer.len,
             term.columns,
             term.pitch(),
-            term.element(),
         );
     }
 }
 
 #[cube(launch_unchecked)]
-fn add_term<E: Float>(
-    term: &[E],
-    sum: &mut [f32],
-    start: usize,
-    len: usize,
-    columns: usize,
-    pitch: usize,
-    #[define(E)] _element: ElemType,
-) {
+fn add_term(term: &[f32], sum: &mut [f32], start: usize, len: usize, columns: usize, pitch: usize) {
     if ABSOLUTE_POS < len && ABSOLUTE_POS % pitch < columns {
-        sum[start + ABSOLUTE_POS] += f32::cast_from(term[ABSOLUTE_POS]);
+        sum[start + ABSOLUTE_POS] += term[ABSOLUTE_POS];
     }
 }
