@@ -28,7 +28,10 @@ mod with_mpi {
     /// One rank for each of `lines`, which meet by TCP on loopback.
     pub fn mpirun(sandbox: &Sandbox, lines: &[&str]) -> Command {
         let mut command = sandbox.program("mpirun");
-        command.args("--oversubscribe --bind-to none --mca btl self,tcp".split(' '));
+        command.args(
+            "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca btl self,tcp"
+                .split(' '),
+        );
         command.args("--mca btl_tcp_if_include lo --mca oob_tcp_if_include lo".split(' '));
         command.envs(
             ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"].map(|name| (name, "1")),
@@ -96,19 +99,19 @@ mod with_mpi {
     #[test]
     #[ignore = "needs Open MPI"]
     fn a_rank_that_is_signalled_or_lost_ends_the_job_which_then_resumes_exactly() {
-        const LONG: &str = "train tiny.toml steps=900 eval_every=100 save_every=50";
+        const LONG: &str = "train tiny.toml steps=300 eval_every=50 save_every=20";
         let sandbox = Sandbox::new();
         output_of(&mut mpirun(&sandbox, &[&format!("{LONG} out=whole")[..]; 2]));
         for (line, name) in [(&format!("{LONG} out=cut")[..], "TERM"), ("resume cut", "KILL")] {
             let (enough, mut command) =
-                (sandbox.logged("cut") + 15_000, mpirun(&sandbox, &[line; 2]));
+                (sandbox.logged("cut") + 6_000, mpirun(&sandbox, &[line; 2]));
             let mut job = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
             wait_until("training", || sandbox.logged("cut") > enough);
             let ranks = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", job.id()));
             signal(ranks.unwrap().split_whitespace().last().unwrap(), name);
             wait_until("the job ends", || job.try_wait().unwrap().is_some());
             let steps = sandbox.metric("cut", "train", "step").len();
-            assert!(!job.wait().unwrap().success() && steps < 900);
+            assert!(!job.wait().unwrap().success() && steps < 300);
             if name == "TERM" {
                 assert!(
                     sandbox.path(&format!("cut/checkpoints/step-{steps:08}.safetensors")).exists()

@@ -19,8 +19,18 @@ fn the_demo_learns_to_use_its_memory() {
     assert_eq!(sandbox.list(after("run:")), RUN_FOLDER);
 }
 
-const RUN_FOLDER: [&str; 6] =
-    ["checkpoints", "config.toml", "fingerprints.json", "metrics.jsonl", "model", "vocab.txt"];
+const RUN_FOLDER: [&str; 10] = [
+    "checkpoints",
+    "config.toml",
+    "fingerprints.json",
+    "metrics.jsonl",
+    "model",
+    "report.html",
+    "result.json",
+    "tensorboard",
+    "versions.json",
+    "vocab.txt",
+];
 
 #[test]
 fn every_optimizer_learns_in_its_own_way() {

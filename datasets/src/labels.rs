@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use kiln_hub::{Result, refuse};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::Examples;
+use crate::examples::plain;
 use crate::table::Cell;
 
 const MOST_LABELS: usize = 10_000;
@@ -33,12 +35,15 @@ pub struct Labels {
     indices: HashMap<String, usize>,
 }
 
-/// What two spellings of one label share: `Spam ` is `spam`, and `1.0` is `1`.
+/// What two spellings of one label share: `Spam. ` is `spam`, `1.0` is `1`, and an accent or a wide
+/// letter is the same however it is encoded.
 fn key(name: &str) -> String {
-    let name = name.trim();
-    number(name)
-        .filter(|number| number.abs() < 1e15)
-        .map_or_else(|| name.to_lowercase().replace(' ', "_"), |number| number.to_string())
+    let name: String = name.trim().nfkc().collect();
+    let word = name.strip_suffix('.').filter(|word| word.ends_with(char::is_alphabetic));
+    number(&name).filter(|number| number.abs() < 1e15).map_or_else(
+        || word.unwrap_or(&name).to_lowercase().replace(' ', "_"),
+        |number| number.to_string(),
+    )
 }
 
 fn number(text: &str) -> Option<f64> {
@@ -111,6 +116,29 @@ fn check_commas(examples: &Examples) -> Result<()> {
         ),
         None => Ok(()),
     }
+}
+
+/// Refuses a spreadsheet's row of totals, which would pass for an example.
+fn check_totals(examples: &Examples) -> Result<()> {
+    let numbers = examples.label_cells()?.map(|cells| match cells {
+        [Cell::Text(text)] => number(&text.replace(',', ".")),
+        _ => None,
+    });
+    let numbers: Vec<_> = numbers.collect::<Option<_>>().unwrap_or_default();
+    let Some((last, others)) = numbers.split_last() else { return Ok(()) };
+    let is_sum = (last - others.iter().sum::<f64>()).abs() <= 1e-4 * last.abs();
+    if is_sum
+        && !others.contains(last)
+        && ["", "total", "totals", "grandtotal", "sum"]
+            .contains(&&*plain(examples.texts()[others.len()].0))
+        && others.len() > 1
+    {
+        refuse!(
+            "{} is the sum of the rows above it. Remove that row.",
+            examples.place(others.len())
+        );
+    }
+    Ok(())
 }
 
 impl Labels {
@@ -219,6 +247,15 @@ impl Labels {
         }
         let may_be_decimal =
             is_numeric && distinct.iter().all(|text| number(&text.replace(',', ".")).is_some());
+        // No list of labels has 05, or one label twice.
+        let is_no_list =
+            |(whole, rest): (&str, &str)| whole == rest || rest.len() > 1 && rest.starts_with('0');
+        if may_be_decimal
+            && (plain(&examples.columns.label[0]).contains("score")
+                || distinct.iter().filter_map(|text| text.split_once(',')).any(is_no_list))
+        {
+            return Ok(Kind::Regression);
+        }
         if may_be_decimal {
             refuse!(
                 "{}: {:?} may be a number or two labels. Say which with problem=regression or problem=multi.",
@@ -258,6 +295,7 @@ impl Labels {
         if self.kind == Kind::Regression {
             check_commas(examples)?;
         }
+        check_totals(examples)?;
         let mut values = Vec::new();
         for (row, cells) in rows.enumerate() {
             let cells: Vec<_> = columns.iter().map(|&column| &cells[column]).collect();

@@ -74,3 +74,20 @@ fn a_cell_over_the_limit_is_refused_by_its_line() {
     let error = read(&folder.path().join("long.csv"), table.as_bytes()).err().unwrap();
     assert!(error.to_string().contains("long.csv, line 3: a cell is over the limit of 16 MiB"));
 }
+
+#[test]
+fn spellings_decimal_commas_and_totals_are_not_misread() {
+    let folder = tempfile::tempdir().unwrap();
+    let values = |table: &str| {
+        let examples = read(&folder.path().join("table.csv"), table.as_bytes())?;
+        Labels::of(&examples, None)?.values(&examples)
+    };
+    let spellings = "text,label\na,café\nb,cafe\u{301}\nc,Café.\nd,ｔｅａ\ne,tea\n";
+    assert_eq!(values(spellings).unwrap(), [0.0, 0.0, 0.0, 1.0, 1.0]);
+    assert_eq!(values("text;score\na;1,5\nb;2\n").unwrap(), [1.5, 2.0]);
+    assert_eq!(values("text;label\na;1,5\nb;2,0625\n").unwrap(), [1.5, 2.0625]);
+    assert_eq!(values("text,score\na,1.5\nb,2\nc,3.5\n").unwrap(), [1.5, 2.0, 3.5]);
+    for table in ["text,score\na,1.5\nb,2\nTotal,3.5\n", "text,label\na,1\nb,0\nc,1\n,2\n"] {
+        assert!(values(table).unwrap_err().to_string().contains("the sum of the rows above"));
+    }
+}

@@ -26,14 +26,16 @@ unsafe extern "C" {
 }
 
 static OUT: LazyLock<PathBuf> = LazyLock::new(|| std::env::var("DRIVER_OUT").unwrap().into());
+static LAST_READ: AtomicUsize = AtomicUsize::new(0);
 static MODULES: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    static GPU: Cell<usize> = const { Cell::new(0) };
+    /// The thread's context. A thread that only waits for a read has none.
+    static GPU: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
 fn record(call: String) {
-    let path = OUT.join(format!("gpu-{}.txt", GPU.get()));
+    let path = OUT.join(format!("gpu-{}.txt", GPU.get().unwrap_or(LAST_READ.load(Ordering::Relaxed))));
     let mut file = File::options().append(true).create(true).open(path).unwrap();
     file.write_all((call + "\n").as_bytes()).unwrap();
 }
@@ -55,10 +57,10 @@ functions! {
         cublasSetStream_v2, cublasSetMathMode, ncclGroupStart, ncclGroupEnd] () {}
     [cuDevicePrimaryCtxRetain] (context: *mut usize, device: i32) {
         *context = device as usize + 1;
-        GPU.set(device as usize);
+        GPU.set(Some(device as usize));
         record("open".into())
     }
-    [cuCtxSetCurrent] (context: usize) { GPU.set(context - 1) }
+    [cuCtxSetCurrent] (context: usize) { GPU.set(Some(context - 1)) }
     [cuStreamWaitEvent] () { record("order".into()) }
     [ncclGetUniqueId] (id: *mut [u8; 128]) { *id = [std::process::id() as u8; 128] }
     [ncclCommInitRank] (_communicator: Address, size: i32, id: Id, rank: i32) {
@@ -98,6 +100,7 @@ functions! {
     // Device memory stays zero, so its pages are never touched.
     [cuMemcpyHtoDAsync_v2, cuMemcpyDtoDAsync_v2, cuMemcpy2DAsync_v2] () {}
     [cuMemcpyDtoHAsync_v2] (to: Address, _from: Address, bytes: usize) {
+        LAST_READ.store(GPU.get().unwrap(), Ordering::Relaxed);
         record("read".into());
         to.write_bytes(0, bytes)
     }

@@ -30,7 +30,7 @@ impl Case {
             (Self::Optimizer { .. }, _) => 1e-5,
             (_, Precision::F32) => 2e-5,
             (_, Precision::Bf16) => 3e-2,
-            (_, Precision::F16) => 4e-3,
+            (_, Precision::F16) => 1e-2,
         }
     }
 

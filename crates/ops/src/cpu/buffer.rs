@@ -3,11 +3,12 @@
 //! A step makes the same large temporaries as the step before. Fresh ones would each cost page
 //! faults and zeroing, whatever allocator the program uses.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use burn::backend::flex::FlexTensor;
 use burn::tensor::{Shape, TensorData};
@@ -15,6 +16,7 @@ use burn_std::{AccessError, AccessPolicy, AllocationController, AllocationProper
 use bytemuck::{Pod, Zeroable};
 
 use super::simd::Element;
+use crate::weights::lock;
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -25,39 +27,61 @@ unsafe impl Zeroable for CacheLine {}
 // SAFETY: as above.
 unsafe impl Pod for CacheLine {}
 
+type Lines = Vec<CacheLine>;
+
 /// Counts are in cache lines.
 struct Pool {
-    idle: BTreeMap<usize, Vec<Vec<CacheLine>>>,
+    idle: BTreeMap<usize, Vec<Lines>>,
     idle_lines: usize,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { idle: BTreeMap::new(), idle_lines: 0 });
+static LARGE: Mutex<Pool> = Mutex::new(Pool::EMPTY);
 
+thread_local! {
+    /// A head of attention takes dozens of these, so threads would queue at one lock for them.
+    static SMALL: RefCell<Pool> = const { RefCell::new(Pool::EMPTY) };
+}
+
+/// 64 KiB.
+const MOST_SMALL_LINES: usize = 1 << 10;
+/// A thread that frees what others have taken keeps 4 MiB of it.
+const MOST_IDLE_SMALL_LINES: usize = 1 << 16;
 /// Idle memory beyond 1 GiB is given back, so that shapes which never recur cannot pile up.
 const MOST_IDLE_LINES: usize = 1 << 24;
 
-fn pool() -> MutexGuard<'static, Pool> {
-    POOL.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Pool {
+    const EMPTY: Self = Self { idle: BTreeMap::new(), idle_lines: 0 };
+
+    /// Lends the pool for buffers of `lines`. A thread that is ending has none for small ones.
+    fn with<R>(lines: usize, borrower: impl FnOnce(&mut Self) -> R) -> Option<R> {
+        match lines {
+            ..=MOST_SMALL_LINES => SMALL.try_with(|pool| borrower(&mut pool.borrow_mut())).ok(),
+            _ => Some(borrower(&mut lock(&LARGE))),
+        }
+    }
+
     /// An idle buffer of `lines` to twice as many.
-    fn take(&mut self, lines: usize) -> Option<Vec<CacheLine>> {
+    fn take(&mut self, lines: usize) -> Option<Lines> {
         let found = self.idle.range_mut(lines..=2 * lines).find_map(|(_, list)| list.pop());
         match &found {
             Some(buffer) => self.idle_lines -= buffer.len(),
-            None if self.idle_lines > MOST_IDLE_LINES => {
-                self.idle.clear();
-                self.idle_lines = 0;
-            }
+            None if self.idle_lines > MOST_IDLE_LINES => *self = Self::EMPTY,
             None => {}
         }
         found
     }
+
+    fn put(&mut self, buffer: Lines) {
+        if buffer.len() <= MOST_SMALL_LINES && self.idle_lines > MOST_IDLE_SMALL_LINES {
+            *self = Self::EMPTY;
+        }
+        self.idle_lines += buffer.len();
+        self.idle.entry(buffer.len()).or_default().push(buffer);
+    }
 }
 
 pub(crate) struct Buffer<T> {
-    lines: Vec<CacheLine>,
+    lines: Lines,
     len: usize,
     element: PhantomData<T>,
 }
@@ -68,7 +92,7 @@ impl<T: Element> Buffer<T> {
         let needed = (len * size_of::<T>()).div_ceil(size_of::<CacheLine>()).max(1);
         // Sixteen sizes to each doubling let nearly equal requests share buffers.
         let count = needed.next_multiple_of((needed.next_power_of_two() / 32).max(1));
-        let reused = pool().take(count);
+        let reused = Pool::with(count, |pool| pool.take(count)).flatten();
         let lines = reused.unwrap_or_else(|| bytemuck::zeroed_vec(count));
         Self { lines, len, element: PhantomData }
     }
@@ -90,9 +114,7 @@ impl<T: Element> Buffer<T> {
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
         let lines = std::mem::take(&mut self.lines);
-        let mut pool = pool();
-        pool.idle_lines += lines.len();
-        pool.idle.entry(lines.len()).or_default().push(lines);
+        Pool::with(lines.len(), |pool| pool.put(lines));
     }
 }
 

@@ -45,6 +45,8 @@ pub(super) fn leave(failure: Option<u8>) {
 }
 
 pub(super) fn gather(own: &[u8]) -> Vec<Vec<u8>> {
+    // A byte in front, because empty bytes have the address 1, which Open MPI reads as MPI_IN_PLACE.
+    let own = &[&[0], own].concat()[..];
     let world = SimpleCommunicator::world();
     let count = |bytes: usize| i32::try_from(bytes).expect("ranks exchange under 2 GiB at once");
     let mut counts = vec![0; world.size() as usize];
@@ -64,7 +66,7 @@ pub(super) fn gather(own: &[u8]) -> Vec<Vec<u8>> {
     starts
         .iter()
         .zip(counts)
-        .map(|(&start, len)| all[start as usize..][..len as usize].into())
+        .map(|(&start, len)| all[start as usize..][1..len as usize].into())
         .collect()
 }
 

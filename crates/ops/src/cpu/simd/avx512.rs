@@ -6,20 +6,12 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::{bf16, f16};
 
-use super::{LANES, Vector};
+use super::{LANES, Vector, intrinsic};
 use crate::random::{COLUMN_STRIDE, MULTIPLIERS, SHIFTS};
 
 /// `BF16` says whether the CPU converts to and multiplies bf16.
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const BF16: bool>(__m512);
-
-/// Calls intrinsics that touch no memory.
-macro_rules! intrinsic {
-    ($call:expr) => {
-        // SAFETY: only `vectorized!` names this type, after it has detected the instructions.
-        unsafe { $call }
-    };
-}
 
 macro_rules! operator {
     ($trait:ident, $method:ident, $intrinsic:ident) => {

@@ -5,6 +5,8 @@
 //! or that code is compiled for the baseline CPU instead.
 
 #[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
 mod avx512;
 mod portable;
 
@@ -14,6 +16,8 @@ use std::sync::LazyLock;
 use burn::tensor::DType;
 use half::{bf16, f16};
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx512::Avx512;
 pub(crate) use portable::Portable;
@@ -51,7 +55,10 @@ impl InstructionSet {
 
     fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        if is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+        {
             let avx512 = is_x86_feature_detected!("avx512f")
                 && is_x86_feature_detected!("avx512bw")
                 && is_x86_feature_detected!("avx512dq")
@@ -233,6 +240,17 @@ pub(crate) fn called_once<R, F: FnOnce() -> R>(kernel: F) -> F {
     kernel
 }
 
+/// Calls intrinsics that touch no memory, or none beyond the bounds that the caller has checked.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsic {
+    ($call:expr) => {
+        // SAFETY: only `vectorized!` names the x86 vectors, after it has detected their instructions.
+        unsafe { $call }
+    };
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsic;
+
 macro_rules! compiled_for {
     ($name:ident, $features:literal) => {
         #[cfg(target_arch = "x86_64")]
@@ -242,13 +260,13 @@ macro_rules! compiled_for {
         }
     };
 }
-compiled_for!(with_avx2, "avx2,fma");
+compiled_for!(with_avx2, "avx2,fma,f16c");
 compiled_for!(with_avx512, "avx512f,avx512bw,avx512dq,avx512vl");
 compiled_for!(with_avx512_bf16, "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16");
 
 /// `vectorized!(|V| body)` runs `body` with `V` naming this CPU's [`Vector`] type.
 ///
-/// The AVX-512 types are named here and nowhere else, which is what makes their methods sound.
+/// The AVX types are named here and nowhere else, which is what makes their methods sound.
 macro_rules! vectorized {
     (@arm $entry:ident, $vector:ident = $type:ty, $body:expr) => {{
         type $vector = $type;
@@ -272,7 +290,7 @@ macro_rules! vectorized {
             }
             #[cfg(target_arch = "x86_64")]
             simd::InstructionSet::Avx2 => {
-                simd::vectorized!(@arm with_avx2, $vector = simd::Portable<true>, $body)
+                simd::vectorized!(@arm with_avx2, $vector = simd::Avx2, $body)
             }
             _ => {
                 type $vector = simd::Portable<{ cfg!(target_arch = "aarch64") }>;

@@ -1,4 +1,4 @@
-//! [`Vector`] as an array, which the compiler maps to AVX2, NEON or SSE2 registers.
+//! [`Vector`] as an array, which the compiler maps to NEON or SSE2 registers.
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -40,7 +40,7 @@ operator!(Mul, mul);
 operator!(Div, div);
 
 #[inline(always)]
-fn read<T: Copy + Default>(from: &[T]) -> [T; LANES] {
+pub(super) fn read<T: Copy + Default>(from: &[T]) -> [T; LANES] {
     match from.first_chunk() {
         Some(whole) => *whole,
         None => read_tail(from),
@@ -55,7 +55,7 @@ fn read_tail<T: Copy + Default>(from: &[T]) -> [T; LANES] {
 }
 
 #[inline(always)]
-fn write<T: Copy>(lanes: [T; LANES], to: &mut [T]) {
+pub(super) fn write<T: Copy>(lanes: [T; LANES], to: &mut [T]) {
     match to.first_chunk_mut() {
         Some(whole) => *whole = lanes,
         None => write_tail(lanes, to),
