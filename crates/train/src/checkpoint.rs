@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use burn::tensor::Tensor;
-use kiln_hub::{NamedTensor, Weights, refuse, write_safetensors};
+use kiln_hub::{Weights, files, refuse};
 use kiln_ops::{HostValues, flat_values};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::loss_scale::LossScale;
+use crate::stream::{Held, stream};
 use crate::{Cluster, Error, Result, Task, Team};
 
 const FORMAT: u32 = 1;
@@ -52,9 +53,6 @@ struct State {
 pub(crate) fn checksum<T: bytemuck::NoUninit>(values: &[T]) -> String {
     format!("{:016x}", xxh3_64(bytemuck::cast_slice(values)))
 }
-
-/// A tensor's name, shape and values.
-type Held = (String, Vec<usize>, HostValues);
 
 /// A run's state at one step. On the CPU it shares its tensors with training, which copies each
 /// when it first changes it.
@@ -128,19 +126,8 @@ impl Snapshot {
             ("state_checksum", checksum(state.as_bytes())),
             ("state", state),
         ];
-        let tensors: Vec<_> = held
-            .iter()
-            .map(|(name, shape, values)| NamedTensor {
-                name: name.clone(),
-                shape: shape.clone(),
-                values,
-            })
-            .collect();
-        write_safetensors(
-            path,
-            &tensors,
-            HashMap::from(notes.map(|(key, note)| (key.into(), note))),
-        )
+        let notes = HashMap::from(notes.map(|(key, note)| (key.into(), note)));
+        files::replace_with(path, |partial| stream(partial, held, notes))
     }
 }
 

@@ -15,6 +15,7 @@ mod replica;
 mod run;
 mod saver;
 pub mod scores;
+mod stream;
 mod task;
 mod team;
 mod tensorboard;

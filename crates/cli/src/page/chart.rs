@@ -20,7 +20,7 @@ pub(super) fn colour(index: usize) -> RGBColor {
     RGBColor(red, green, blue)
 }
 
-/// Beyond this, a figure is drawn as if it were this: plotters' axes loop forever on a range that overflows.
+/// A diverged run's figures are drawn as this at most, so that an axis's range stays finite.
 const LARGEST: f64 = 1e30;
 
 /// A line for each run, of steps and values. At least one has a point.
@@ -33,6 +33,13 @@ pub(super) fn lines(runs: &[Vec<(f64, f64)>]) -> Result<String, Box<dyn Error>> 
     let margin = (0.04 * (highest - lowest)).max(1e-3 * highest.abs()).max(1e-12);
     let is_plain = (0.01..1e7).contains(&highest.abs().max(lowest.abs()));
     let decimals = (-margin.log10()).clamp(0.0, 6.0) as usize;
+
+    let label = |&y: &f64| match is_plain {
+        // The tick at zero is a sum that has been rounded.
+        _ if y.abs() < 1e-6 * margin => "0".into(),
+        true => format!("{y:.decimals$}"),
+        false => format!("{y:.1e}"),
+    };
 
     let mut svg = String::new();
     let page = SVGBackend::with_string(&mut svg, (460, 250)).into_drawing_area();
@@ -49,9 +56,7 @@ pub(super) fn lines(runs: &[Vec<(f64, f64)>]) -> Result<String, Box<dyn Error>> 
         .x_labels(7.min(last as usize + 1))
         .y_labels(7)
         .x_label_formatter(&|step| format!("{step:.0}"))
-        .y_label_formatter(&|y| {
-            if is_plain { format!("{y:.decimals$}") } else { format!("{y:.1e}") }
-        })
+        .y_label_formatter(&label)
         .bold_line_style(BLACK.mix(0.1))
         .max_light_lines(0)
         .draw()?;
