@@ -130,7 +130,7 @@ mod with_mpi {
         let whole = sandbox.train_tiny("whole", "schedule=constant steps=30");
         let train = "train tiny.toml out=moved schedule=constant steps=10 shares=auto";
         output_of(&mut mpirun(&sandbox, &[train; 3]));
-        result_of(&mut sandbox.command("resume moved steps=20 devices=cpu"));
+        result_of(&mut sandbox.command("resume moved steps=20"));
         output_of(&mut mpirun(&sandbox, &["resume moved steps=30"; 2]));
         assert_close(&sandbox.metric("moved", "train", "loss"), &whole, 1e-4, "losses");
     }

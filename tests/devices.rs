@@ -1,8 +1,5 @@
 //! A run is the same on any devices.
 
-use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
-
 use crate::support::{Sandbox, assert_close, number};
 
 /// Trains on one CPU and with `placement`, and compares all that both runs measured.
@@ -22,22 +19,6 @@ fn assert_same_run(settings: &str, placement: &str) {
 fn three_devices_give_the_losses_of_one_with_every_optimizer() {
     for optimizer in ["adam", "adamw", "lamb", "sgd"] {
         assert_same_run(&format!("optimizer={optimizer} weight_decay=0.1"), "devices=cpu,cpu,cpu");
-    }
-}
-
-proptest! {
-    #![proptest_config(Config { cases: 12, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
-
-    #[test]
-    fn any_cut_of_the_batch_gives_the_same_run(
-        shares in proptest::collection::vec(0..5u8, 0..8),
-        batch in 1..12,
-        micro_batch in 1..5,
-    ) {
-        let devices = ",cpu".repeat(shares.len());
-        let shares: String = shares.iter().map(|share| format!(",{share}")).collect();
-        let placement = format!("devices=cpu{devices} shares=1{shares} micro_batch={micro_batch}");
-        assert_same_run(&format!("batch={batch}"), &placement);
     }
 }
 

@@ -44,6 +44,25 @@ fn a_wrong_setting() {
 }
 
 #[test]
+fn a_configuration_that_asks_for_a_trillion_parameters_is_refused_unbuilt() {
+    let sandbox = Sandbox::with_stored();
+    for (model, width, layers) in [
+        ("gpt2", "n_embd", "n_layer"),
+        ("mlm", "hidden_size", "num_hidden_layers"),
+        ("xl", "d_inner", "n_layer"),
+    ] {
+        sandbox.edit_json(&format!("format-1/{model}/model/config.json"), |config| {
+            (config[width], config[layers]) = (30_000_000.into(), 1000.into());
+        });
+        sandbox.fails(
+            &format!("train {model}.toml model=format-1/{model}"),
+            2,
+            &["parameters, over the limit"],
+        );
+    }
+}
+
+#[test]
 fn a_wrong_path_or_text() {
     let sandbox = Sandbox::new();
     sandbox.write("empty.txt", "");

@@ -37,6 +37,19 @@ fn a_resumed_run_is_identical_bit_for_bit() {
 }
 
 #[test]
+fn a_run_that_stops_at_the_very_end_of_an_epoch_resumes_bit_for_bit() {
+    let sandbox = Sandbox::with_stored();
+    for model in crate::support::MODELS {
+        let [whole, cut] = ["whole", "cut"].map(|run| format!("{model}-{run}"));
+        sandbox.run(&format!("train {model}.toml out={whole} epochs=2 eval_every=0"));
+        sandbox.run(&format!("train {model}.toml out={cut} epochs=1 eval_every=0"));
+        sandbox.run(&format!("resume {cut} epochs=2"));
+        assert_eq!(sandbox.losses(&cut), sandbox.losses(&whole));
+        assert!(sandbox.weights(&cut) == sandbox.weights(&whole));
+    }
+}
+
+#[test]
 fn a_run_resumes_on_other_devices() {
     let sandbox = whole_and_cut("devices=cpu,cpu,cpu,cpu shares=1,2,3,1");
     sandbox.run("resume cut devices=cpu,cpu");

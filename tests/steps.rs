@@ -143,6 +143,44 @@ fn a_run_that_overflows_at_every_scale_stops_and_keeps_its_checkpoint() {
 }
 
 #[test]
+fn a_classifier_on_references_gives_the_losses_of_the_kernels() {
+    let sandbox = Sandbox::with_stored();
+    let [kernels, references] = ["on", "off"].map(|switch| {
+        let mut train =
+            sandbox.command(&format!("train classify.toml steps=6 devices=cpu,cpu out={switch}"));
+        crate::support::output_of(train.env("KILN_KERNELS", switch));
+        sandbox.losses(switch)
+    });
+    assert_close(&references, &kernels, 1e-4, "losses");
+    assert!(references != kernels);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn evaluation_takes_no_more_memory_for_ten_times_the_text() {
+    let sandbox = Sandbox::with_stored();
+    // Kept logits would take 2,000 bytes a token, and 200 MB for the longer text.
+    sandbox.run("train gpt2.toml out=run steps=0 arch.vocab_size=500");
+    let [short, long] = [5, 50].map(|copies| {
+        sandbox.write("long.txt", sandbox.text("text.txt").repeat(copies));
+        let mut command = sandbox.command("eval run data=long.txt eval.batch=50 devices=cpu");
+        let mut process = command.stdout(std::process::Stdio::null()).spawn().unwrap();
+        let mut peak = 0;
+        crate::support::wait_until("it ends", || {
+            let status = std::fs::read_to_string(format!("/proc/{}/status", process.id()))
+                .unwrap_or_default();
+            let kilobytes =
+                status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());
+            peak = kilobytes.map_or(peak, |number| number.parse::<u64>().unwrap());
+            process.try_wait().unwrap().is_some()
+        });
+        assert!(process.wait().unwrap().success());
+        peak
+    });
+    assert!(long > 0 && long < short + 100_000, "{short} and {long} kB");
+}
+
+#[test]
 fn patience_ends_a_run_that_has_stopped_improving_and_more_lets_it_go_on() {
     let sandbox = Sandbox::new();
     let result = sandbox.run("train tiny.toml out=run lr=0 steps=100 patience=2");

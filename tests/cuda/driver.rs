@@ -53,8 +53,8 @@ macro_rules! functions {
 }
 
 functions! {
-    [cuInit, cuFuncSetAttribute, cuEventRecord, cuEventDestroy_v2, cuDeviceGetPCIBusId,
-        cublasSetStream_v2, cublasSetMathMode, ncclGroupStart, ncclGroupEnd] () {}
+    [cuInit, cuFuncSetAttribute, cuEventRecord, cuEventDestroy_v2,
+        cublasSetStream_v2, cublasSetMathMode, ncclGroupStart, ncclGroupEnd, ncclGetErrorString] () {}
     [cuDevicePrimaryCtxRetain] (context: *mut usize, device: i32) {
         *context = device as usize + 1;
         GPU.set(Some(device as usize));
@@ -73,6 +73,9 @@ functions! {
     [cuDriverGetVersion] (version: *mut i32) { *version = 13000 }
     [cuDeviceGetCount] (count: *mut i32) { *count = 4 }
     [cuDeviceGet] (device: *mut i32, number: i32) { *device = number }
+    [cuDeviceGetPCIBusId] (id: *mut u8, _len: i32, device: i32) {
+        id.copy_from(format!("0000:0{device}:00.0\0").as_ptr(), 13)
+    }
     [cuDeviceGetName] (name: *mut c_char) { name.copy_from(c"stand-in".as_ptr(), 9) }
     [cuDeviceTotalMem_v2] (bytes: *mut usize) { *bytes = 80 << 30 }
     [cuDeviceGetAttribute] (value: *mut i32, attribute: i32) {

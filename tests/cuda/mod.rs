@@ -19,7 +19,7 @@ fn on_driver(sandbox: &Sandbox, arch: &str, mut command: Command) -> Command {
     let mut rustc = Command::new("rustc");
     rustc.args(["--edition=2024", "--crate-type=cdylib", "--deny=warnings", "-o"]);
     output_of(rustc.arg(driver.join("libcuda.so")).arg(repository().join("tests/cuda/driver.rs")));
-    for library in ["libcublas.so", "libnccl.so"] {
+    for library in ["libcublas.so", "libnccl.so.2"] {
         std::os::unix::fs::symlink("libcuda.so", driver.join(library)).unwrap();
     }
     command.env("LD_LIBRARY_PATH", format!("{}:{toolkit}/lib", driver.display()));
@@ -135,6 +135,13 @@ fn failure_3_a_list_uses_its_gpus_alone_and_nccl_sums_during_the_backward_pass()
             );
         }
     }
+    let output = run(
+        &sandbox,
+        "90",
+        "off",
+        "train gpt2.toml devices=cuda:1,cuda:1 precision=bf16 steps=1 eval_every=0",
+    );
+    assert!(output.status.success() && !sandbox.text("driver/gpu-1.txt").contains("join"));
     let output = run(&sandbox, "90", "off", "train gpt2.toml devices=cuda:4");
     assert!(
         stderr(&output).contains("cuda:0, cuda:1, cuda:2, cuda:3")

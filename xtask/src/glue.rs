@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 use crate::{fail, kiln, run};
 
 const TASKS: &str = "cola,sst2,mrpc,stsb,qqp,mnli,qnli,rte,wnli";
-/// These may change in the middle of a sweep, since they change no result.
+/// These may change in the middle of a sweep.
 const HARDWARE: [&str; 4] = ["devices=", "shares=", "micro_batch=", "recompute="];
 
 pub fn sweep(arguments: &[String]) -> Result<(), ExitCode> {

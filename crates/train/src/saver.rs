@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use crate::checkpoint::Snapshot;
-use crate::devices::main_memory;
+use crate::devices::memory::main_memory;
 use crate::{Result, Run};
 
 /// Writes one checkpoint at a time.

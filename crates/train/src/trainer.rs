@@ -135,7 +135,7 @@ impl<T: Task> Trainer<T> {
             let step = self.progress.step;
             let is_last = step >= self.plan.schedule.steps;
             if self.skipped >= MOST_SKIPPED {
-                return Err(self.diverged());
+                return self.diverged();
             }
             // Here, and not after the step, so that a run stopped while validating resumes with that.
             let is_due = self.progress.validated < step
@@ -163,7 +163,7 @@ impl<T: Task> Trainer<T> {
             self.export()?;
         }
         if !is_interrupted && self.skipped > 0 {
-            return Err(self.diverged());
+            return self.diverged();
         }
         let Progress { step, last_loss: loss, best, .. } = self.progress.clone();
         let tokens_per_second = (self.tokens > 0).then(|| self.tokens as f64 / self.seconds);
@@ -297,14 +297,17 @@ impl<T: Task> Trainer<T> {
         })
     }
 
-    fn diverged(&self) -> Error {
+    fn diverged(&mut self) -> Result<Outcome> {
+        // A rank's error ends the job, so all wait until the leader has written what it must.
+        self.saver.finish()?;
+        self.cluster.any(false);
         let folder = self.run.as_ref().map_or("the run".as_ref(), |run| run.folder());
         let is_f16 = self.team.placement.precision() == Precision::F16;
-        Error::Failure(format!(
+        Err(Error::Failure(format!(
             "the loss or its gradient has not been finite since step {}. Those updates were not applied, and what was saved in {} is kept. Train again with a lower lr, a longer warmup or a clip{}.",
             self.progress.step + 1 - self.skipped,
             folder.display(),
             if is_f16 { ", or resume with precision=f32, which has a wider range" } else { "" }
-        ))
+        )))
     }
 }

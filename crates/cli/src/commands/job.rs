@@ -37,7 +37,14 @@ impl<W: Workload> Job<W> {
         let mut facts = settings.shared()?;
         facts.insert("the version of kiln".into(), env!("CARGO_PKG_VERSION").into());
         cluster.agree(&facts)?;
-        let placement = settings.placement_in(cluster)?;
+        let devices = settings.devices_in(cluster)?;
+        let count = cluster.total(devices.len());
+        if resumed.is_some() && changes.get("shares").is_none() {
+            settings
+                .shares
+                .take_if(|shares| matches!(shares, Shares::Given(stored) if stored.len() != count));
+        }
+        let placement = settings.placement_on(devices, cluster)?;
         let task = W::prepare(&mut settings, changes, &placement, resumed)?;
         let plan = settings.plan(task.training().count(), task.scores())?;
         let model = task.model(&settings, checkpoint.is_some())?;

@@ -271,11 +271,14 @@ impl<A: Architecture> Settings<A> {
     }
 
     pub fn placement(&self) -> Result<Placement> {
-        self.placement_in(Cluster::ALONE)
+        self.placement_on(self.devices_in(Cluster::ALONE)?, Cluster::ALONE)
     }
 
-    pub fn placement_in(&self, cluster: Cluster) -> Result<Placement> {
-        let devices = Hardware::select_in(&self.devices, cluster)?;
+    pub fn devices_in(&self, cluster: Cluster) -> Result<Vec<Hardware>> {
+        Hardware::select_in(&self.devices, cluster)
+    }
+
+    pub fn placement_on(&self, devices: Vec<Hardware>, cluster: Cluster) -> Result<Placement> {
         let own = choose_precision(Precision::named(&self.precision), &devices)?;
         let precision = if cluster.any(own == Precision::F32) { Precision::F32 } else { own };
         let shares = match &self.shares {

@@ -94,6 +94,11 @@ impl Cluster {
         values
     }
 
+    /// The sum of every process's `count`.
+    pub fn total(self, count: usize) -> usize {
+        self.gather(&[count]).concat().iter().sum()
+    }
+
     /// Whether any process says `true`.
     pub fn any(self, is_so: bool) -> bool {
         self.gather(&[u8::from(is_so)]).iter().any(|answer| answer == &[1])

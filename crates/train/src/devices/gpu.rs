@@ -3,7 +3,8 @@
 use burn::backend::DispatchDevice;
 use burn::tensor::{Device, DeviceType};
 
-use super::{Backend, Capacity, Hardware};
+use super::memory::Capacity;
+use super::{Backend, Hardware};
 
 fn enumerate(kind: DeviceType) -> Vec<Device> {
     // By default each thread has a stream of its own. A replica's tensors pass between its thread and

@@ -2,37 +2,17 @@
 
 #[cfg(feature = "gpu")]
 mod gpu;
+pub(crate) mod memory;
 
 use std::sync::LazyLock;
 
 use burn::tensor::Device;
 use kiln_hub::{note, refuse};
 use kiln_ops::InstructionSet;
-use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
 use crate::{Cluster, Place, Precision, Result};
 
 const MOST_REPLICAS: usize = 1024;
-
-/// In bytes, within the limits of this process's container.
-pub(crate) struct MainMemory {
-    pub(crate) total: u64,
-    pub(crate) free: u64,
-}
-
-pub(crate) fn main_memory() -> Option<MainMemory> {
-    let system = System::new_with_specifics(
-        RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
-    )
-    .ok()?;
-    let mut memory = MainMemory { total: system.total_memory(), free: system.available_memory() };
-    if let Some(limits) = system.cgroup_limits() {
-        memory.total = memory.total.min(limits.total_memory);
-        // Its own figure of free memory counts cached files as used.
-        memory.free = memory.free.min(limits.total_memory.saturating_sub(limits.rss));
-    }
-    Some(memory).filter(|memory| memory.total > 0)
-}
 
 /// Whether a GPU's kernels and sums are tried before a run relies on them. `KILN_CHECK=off` says no.
 pub fn checks_devices() -> bool {
@@ -106,12 +86,6 @@ pub struct Hardware {
     pub device: Device,
     /// Whether it is a GPU that the CPU imitates, which `auto` never picks.
     pub is_emulated: bool,
-}
-
-/// A device's sizes in bytes, where it states them.
-pub(crate) struct Capacity {
-    pub(crate) memory: Option<u64>,
-    pub(crate) largest_buffer: Option<u64>,
 }
 
 impl Hardware {
@@ -190,25 +164,6 @@ impl Hardware {
                 + if self.is_emulated { " (software; auto never picks it)" } else { "" };
         }
         format!("{} threads, {}", rayon::current_num_threads(), InstructionSet::current())
-    }
-
-    pub(crate) fn capacity(&self) -> Capacity {
-        #[cfg(feature = "gpu")]
-        if let Some(capacity) = gpu::capacity(&self.device) {
-            return capacity;
-        }
-        Capacity { memory: main_memory().map(|memory| memory.total), largest_buffer: None }
-    }
-
-    /// The bytes that this process holds on the device.
-    pub(crate) fn memory_in_use(&self) -> Option<u64> {
-        if self.backend != Backend::Cpu {
-            return self.device.memory_pool_usage().map(|usage| usage.bytes_reserved);
-        }
-        let (own, mut system) = (sysinfo::get_current_pid().ok()?, System::new().ok()?);
-        let memory = ProcessRefreshKind::nothing().with_memory();
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, memory);
-        Some(system.process(own)?.memory())
     }
 
     /// Whether it computes in `precision`. This opens a GPU.

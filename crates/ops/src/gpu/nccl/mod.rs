@@ -1,14 +1,15 @@
 //! Sums of gradients over CUDA devices by NCCL, on a stream beside that of the kernels.
 
-use std::ffi::c_char;
+mod library;
+
 use std::sync::{Arc, mpsc};
 
 use burn::tensor::{DType, Device};
 use cubecl_server::server::BufferBinding;
 use cudarc::driver::result::{event, stream};
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUevent_wait_flags, CUstream};
-use cudarc::nccl::{result, sys};
 
+use self::library::{Communicator, F32, Nccl, SUM, UniqueId};
 use super::cuda::{Context, Outcome, dispatch, submit};
 use super::device::{Buffer, Gpu};
 use super::node::{constant, values_of};
@@ -17,31 +18,22 @@ use crate::{HostValues, Slot};
 /// What the members of one group join by.
 pub type GroupId = [u8; 128];
 
-fn failure(error: result::NcclError) -> String {
-    format!("{:?}", error.0)
-}
-
 /// A new group, or why there can be none.
 pub fn new_group() -> Result<GroupId, String> {
-    check_library()?;
-    Ok(result::get_uniqueid().map_err(failure)?.internal.map(|byte| byte.to_ne_bytes()[0]))
+    let (nccl, mut id) = (Nccl::get()?, UniqueId([0; _]));
+    // SAFETY: the pointer is to a place for one id.
+    nccl.check(unsafe { (nccl.get_unique_id)(&mut id) }).map(|()| id.0)
 }
 
 /// Whether NCCL is installed.
 pub fn check_library() -> Result<(), String> {
-    // SAFETY: this only loads NVIDIA's library.
-    match unsafe { sys::is_culib_present() } {
-        true => Ok(()),
-        false => {
-            Err("NCCL was not found; install it, and add its folder to LD_LIBRARY_PATH".into())
-        }
-    }
+    Nccl::get().map(drop)
 }
 
 /// Kept as long as the process: destroying a communicator waits for members that may be gone.
 #[derive(Clone, Copy)]
 struct Handles {
-    communicator: sys::ncclComm_t,
+    communicator: Communicator,
     stream: CUstream,
     event: CUevent,
 }
@@ -50,6 +42,28 @@ struct Handles {
 unsafe impl Send for Handles {}
 
 impl Handles {
+    fn sum(self, context: &mut Context, buffers: &[BufferBinding], lens: &[usize]) -> Outcome {
+        let addresses = buffers.iter().map(|buffer| context.address(buffer));
+        let (addresses, nccl) = (addresses.collect::<Outcome<Vec<_>>>()?, Nccl::get()?);
+        self.order(context.stream()?, self.stream)?;
+        // SAFETY: `len` f32 values lie at each address, and `in_flight` keeps them there.
+        unsafe {
+            nccl.check((nccl.group_start)())?;
+            for (at, &len) in addresses.into_iter().zip(lens) {
+                nccl.check((nccl.all_reduce)(
+                    at,
+                    at,
+                    len,
+                    F32,
+                    SUM,
+                    self.communicator,
+                    self.stream.cast(),
+                ))?;
+            }
+            Ok(nccl.check((nccl.group_end)())?)
+        }
+    }
+
     /// Makes `later` wait for what `earlier` has been given so far.
     fn order(self, earlier: CUstream, later: CUstream) -> Outcome {
         // SAFETY: the event and both streams are alive, and their context is current.
@@ -76,11 +90,11 @@ impl Member {
         let anchor = gpu.empty(1, DType::F32).handle.binding();
         let open = move |context: &mut Context| -> Outcome<Handles> {
             context.address(&anchor)?;
-            let id = sys::ncclUniqueId { internal: id.map(|byte| c_char::from_ne_bytes([byte])) };
-            let mut communicator = std::ptr::null_mut();
+            let (nccl, mut communicator) = (Nccl::get()?, std::ptr::null_mut());
             // SAFETY: the pointer is to a place for one communicator.
-            unsafe { result::comm_init_rank(&mut communicator, size as i32, id, rank as i32) }
-                .map_err(failure)?;
+            nccl.check(unsafe {
+                (nccl.init_rank)(&mut communicator, size as i32, UniqueId(id), rank as i32)
+            })?;
             Ok(Handles {
                 communicator,
                 stream: stream::create(stream::StreamKind::NonBlocking)?,
@@ -122,26 +136,14 @@ impl Member {
         let handles = self.handles;
         let lens: Vec<_> = buffers.iter().map(|buffer| buffer.len).collect();
         submit(&self.gpu, "NCCL", bindings(&buffers), move |context, buffers| {
-            let addresses: Vec<_> =
-                buffers.iter().map(|buffer| context.address(buffer)).collect::<Outcome<_>>()?;
-            handles.order(context.stream()?, handles.stream)?;
-            result::group_start().map_err(failure)?;
-            for (address, len) in addresses.into_iter().zip(lens) {
-                // SAFETY: `len` f32 values lie at the address, and `in_flight` keeps them there.
-                unsafe {
-                    result::all_reduce(
-                        address,
-                        address,
-                        len,
-                        sys::ncclDataType_t::ncclFloat32,
-                        sys::ncclRedOp_t::ncclSum,
-                        handles.communicator,
-                        handles.stream.cast(),
-                    )
-                }
-                .map_err(failure)?;
+            if let Err(cause) = handles.sum(context, buffers, &lens) {
+                // The other GPUs would wait for this one for ever, so nothing could read an error.
+                let device = context.device.index_id;
+                eprintln!(
+                    "error: cuda:{device} failed: {cause}. If it is out of memory, resume with a lower micro_batch."
+                );
+                std::process::exit(1);
             }
-            result::group_end().map_err(failure)?;
             Ok(())
         });
         // The other members wait for this one.
