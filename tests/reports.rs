@@ -70,6 +70,44 @@ fn seeds_are_one_group_with_a_mean_and_a_deviation() {
 }
 
 #[test]
+fn only_new_seeds_on_the_same_data_and_in_one_precision_are_averaged() {
+    let sandbox = Sandbox::with_stored();
+    sandbox.write("copy.csv", sandbox.read("rows.csv"));
+    let train = |run: &str, changes: &str| {
+        sandbox.run(&format!("train classify.toml steps=2 out={run} {changes}"))
+    };
+    let sizes = |runs: &str| {
+        let groups = sandbox.run(&format!("report {runs}"))["groups"].take();
+        Vec::from_iter(
+            groups.as_array().unwrap().iter().map(|group| group["runs"].as_array().unwrap().len()),
+        )
+    };
+    train("held-1", "");
+    train("held-2", "seed=2");
+    train("again", "devices=cpu,cpu");
+    assert_eq!(sizes("held-1 held-2 again"), [2, 1]);
+
+    train("first", "valid=copy.csv");
+    train("moved", "valid=rows.csv data=copy.csv seed=2");
+    train("mixed", "valid=copy.csv seed=3 precision=f16 steps=1");
+    sandbox.run("resume mixed steps=2 precision=f32");
+    sandbox.write("copy.csv", "text,label\nred cat,red\n");
+    train("changed", "valid=copy.csv seed=4");
+    assert_eq!(sizes("first moved mixed changed"), [2, 1, 1]);
+}
+
+#[test]
+fn a_validation_that_is_not_finite_is_never_the_best() {
+    let sandbox = Sandbox::with_stored();
+    let line = "train classify.toml out=run precision=f16 optimizer=sgd lr=1e9 clip=0 steps=30";
+    sandbox.fails(line, 1, &["not been finite"]);
+    assert!(
+        sandbox.text("run/metrics.jsonl").contains("\"valid\"")
+            && !sandbox.path("run/model").exists()
+    );
+}
+
+#[test]
 fn runs_that_are_old_unfinished_empty_or_diverged_are_reported() {
     let sandbox = Sandbox::with_stored();
     assert_eq!(sandbox.run("report format-1/xl")["groups"][0]["name"], "lm");

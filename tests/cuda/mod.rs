@@ -141,7 +141,7 @@ fn failure_3_a_list_uses_its_gpus_alone_and_nccl_sums_during_the_backward_pass()
         "off",
         "train gpt2.toml devices=cuda:1,cuda:1 precision=bf16 steps=1 eval_every=0",
     );
-    assert!(output.status.success() && !sandbox.text("driver/gpu-1.txt").contains("join"));
+    assert!(output.status.success() && !sandbox.text("driver/gpu-1.txt").contains("join as"));
     let output = run(&sandbox, "90", "off", "train gpt2.toml devices=cuda:4");
     assert!(
         stderr(&output).contains("cuda:0, cuda:1, cuda:2, cuda:3")

@@ -51,8 +51,9 @@ pub enum Command {
     )]
     Resume {
         /// The run's folder
+        #[arg(value_hint = ValueHint::DirPath)]
         run: PathBuf,
-        /// Changes to where it runs, how long, and how often it validates and saves
+        /// Changes such as devices=, precision=, steps=, patience=, eval_every=, save_every= and profile=
         #[arg(value_name = "KEY=VALUE")]
         changes: Vec<String>,
     },

@@ -1,14 +1,26 @@
 //! The scores of runs, side by side. Runs that differ only in their seed and hardware are one group.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use serde::Serialize;
 
 use crate::record::Record;
 
-/// What runs of one group may differ in.
-const INCIDENTAL: [&str; 8] =
-    ["seed", "devices", "shares", "micro_batch", "recompute", "save_every", "keep", "description"];
+/// What runs of one group may differ in. Data is compared by its fingerprints, and not by its path.
+const INCIDENTAL: [&str; 11] = [
+    "seed",
+    "devices",
+    "shares",
+    "micro_batch",
+    "recompute",
+    "save_every",
+    "keep",
+    "description",
+    "data",
+    "valid",
+    "vocab",
+];
 
 #[derive(Serialize)]
 pub struct Group<'a> {
@@ -45,14 +57,19 @@ type Settings = BTreeMap<String, String>;
 pub fn groups(records: &[Record]) -> Vec<Group<'_>> {
     let mut members: Vec<(Settings, Vec<&Record>)> = Vec::new();
     for record in records {
-        let mut settings =
-            record.settings.clone().without(|key| INCIDENTAL.contains(&key)).to_texts();
-        if !record.is_finished {
-            settings.insert("unfinished at step".into(), record.step.to_string());
-        }
-        match members.iter_mut().find(|(theirs, _)| *theirs == settings) {
-            Some((_, runs)) => runs.push(record),
-            None => members.push((settings, vec![record])),
+        let seed = |record: &Record| record.settings.get("seed").cloned();
+        let mut settings = defining(record, records);
+        // A second run of one seed is no new sample, so it goes to the next group of its kind.
+        for repeat in 2.. {
+            match members.iter_mut().find(|(theirs, _)| *theirs == settings) {
+                Some((_, runs)) if runs.iter().any(|run| seed(run) == seed(record)) => {
+                    settings.insert("repeat".into(), repeat.to_string());
+                    continue;
+                }
+                Some((_, runs)) => runs.push(record),
+                None => members.push((settings, vec![record])),
+            }
+            break;
         }
     }
     let group = |(own, runs): &(Settings, Vec<_>)| {
@@ -60,6 +77,33 @@ pub fn groups(records: &[Record]) -> Vec<Group<'_>> {
         group(name(own, rivals.filter(|theirs| theirs.get("task") == own.get("task"))), runs)
     };
     members.iter().map(group).collect()
+}
+
+/// Another seed holds out another part of a file, which changes both of its fingerprints.
+fn has_same_data(one: &Record, other: &Record) -> bool {
+    let paths =
+        |record: &Record| ["data", "valid"].map(|key| record.settings.text(key).map(PathBuf::from));
+    let is_reshuffled = one.settings.get("seed") != other.settings.get("seed")
+        && one.settings.get("valid").is_none()
+        && one.fingerprints.len() == 2
+        && one.fingerprints.iter().all(|(part, hash)| other.fingerprints.get(part) != Some(hash));
+    one.fingerprints == other.fingerprints || (is_reshuffled && paths(one) == paths(other))
+}
+
+/// What the runs of one group have in common.
+fn defining(record: &Record, all: &[Record]) -> Settings {
+    let mut settings = record.settings.clone().without(|key| INCIDENTAL.contains(&key)).to_texts();
+    let first = all.iter().find(|other| has_same_data(record, other)).unwrap_or(record);
+    settings.insert("data".into(), format!("that of {}", first.name));
+    let mut precisions: Vec<_> = record.versions.iter().map(|one| &one.precision[..]).collect();
+    precisions.dedup();
+    if precisions.len() > 1 {
+        settings.insert("precision".into(), precisions.join(" then "));
+    }
+    if !record.is_finished {
+        settings.insert("unfinished at step".into(), record.step.to_string());
+    }
+    settings
 }
 
 fn name<'a>(own: &'a Settings, rivals: impl Iterator<Item = &'a Settings>) -> String {

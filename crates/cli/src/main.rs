@@ -60,8 +60,19 @@ fn fail(error: &Error, cluster: Cluster) -> u8 {
     if matches!(error, Error::Input(_)) { 2 } else { 1 }
 }
 
+/// Mesa's Vulkan layer for choosing a GPU asks Wayland, which prints errors where there is no desktop.
+#[allow(unsafe_code)]
+fn spare_wayland() {
+    let is_unset = |name| std::env::var_os(name).is_none();
+    if ["XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME"].into_iter().all(is_unset) {
+        // SAFETY: no other thread has been started.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
+}
+
 fn main() -> ExitCode {
     const INTERRUPTED: u8 = 130;
+    spare_wayland();
     let arguments = Arguments::parse();
     let trains = matches!(arguments.command, Command::Train { .. } | Command::Resume { .. });
     let cluster = match if trains { Cluster::join() } else { Ok(Cluster::ALONE) } {

@@ -6,13 +6,14 @@ use std::io::{BufRead, BufReader, ErrorKind};
 use std::path::Path;
 
 use kiln_hub::{Error, Result, files, refuse};
-use kiln_train::Run;
+use kiln_train::{Placement, Run};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::encoder::review::Review;
 use crate::settings::Layer;
+use crate::workload::describe;
 
 /// Holds [`kiln_train::Task::fingerprints`].
 pub const FINGERPRINTS: &str = "fingerprints.json";
@@ -70,19 +71,17 @@ pub struct Versions {
     pub burn: String,
     pub devices: Vec<String>,
     pub processes: usize,
+    pub precision: String,
 }
 
 /// Notes that training goes on `after_step`, so that the run is no longer finished.
-pub fn begin(
-    folder: &Path,
-    after_step: usize,
-    devices: Vec<String>,
-    processes: usize,
-) -> Result<()> {
+pub fn begin(folder: &Path, after_step: usize, placement: &Placement) -> Result<()> {
     let mut all: Vec<Versions> = read(folder, VERSIONS)?.unwrap_or_default();
     all.retain(|earlier| earlier.after_step < after_step);
     let (kiln, burn) = (env!("CARGO_PKG_VERSION").into(), burn_version().into());
-    all.push(Versions { after_step, kiln, burn, devices, processes });
+    let (devices, processes) = (describe(placement), placement.cluster().world.size);
+    let precision = placement.precision().name().into();
+    all.push(Versions { after_step, kiln, burn, devices, processes, precision });
     write(folder, VERSIONS, &all)?;
     match fs::remove_file(folder.join(RESULT)) {
         Err(cause) if cause.kind() != ErrorKind::NotFound => Err(Error::writing(folder, cause)),

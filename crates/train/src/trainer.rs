@@ -255,7 +255,8 @@ impl<T: Task> Trainer<T> {
         let (by, value) = (self.plan.best_by, (self.plan.best_by.of)(&totals));
         let to_beat = self.progress.best.as_ref().and_then(|best| best.scores.get(by.name));
         let beats = |&best: &f64| if by.higher_is_better { value > best } else { value < best };
-        let is_best = value.is_finite() && to_beat.is_none_or(beats);
+        // Outputs that are NaN still have an accuracy.
+        let is_best = totals.loss.is_finite() && value.is_finite() && to_beat.is_none_or(beats);
         self.progress.since_best = if is_best { 0 } else { self.progress.since_best + 1 };
         if is_best {
             self.export()?;
@@ -307,7 +308,7 @@ impl<T: Task> Trainer<T> {
             "the loss or its gradient has not been finite since step {}. Those updates were not applied, and what was saved in {} is kept. Train again with a lower lr, a longer warmup or a clip{}.",
             self.progress.step + 1 - self.skipped,
             folder.display(),
-            if is_f16 { ", or resume with precision=f32, which has a wider range" } else { "" }
+            if is_f16 { ", or with precision=f32, which has a wider range" } else { "" }
         )))
     }
 }

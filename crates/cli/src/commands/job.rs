@@ -14,7 +14,7 @@ use crate::progress::waiting;
 use crate::record::{self, Record};
 use crate::report::Report;
 use crate::settings::{Layer, Settings, Shares};
-use crate::workload::{self, Workload, announce, describe, has_gpu};
+use crate::workload::{self, Workload, announce, has_gpu};
 
 /// A run that has passed every check, and has written nothing yet.
 pub(super) struct Job<W: Workload> {
@@ -94,7 +94,7 @@ impl<W: Workload> Job<W> {
         let resolved = settings.resolved(&plan, placement.precision())?;
         files::write_text(&run.folder().join(Run::SETTINGS), &resolved)?;
         let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
-        record::begin(run.folder(), done, describe(&placement), placement.cluster().world.size)?;
+        record::begin(run.folder(), done, &placement)?;
         let (parameters, [model, examples]) =
             (team.model().num_params() as u64, task.names(&settings));
         note!("model: {model}, {} parameters", HumanCount(parameters));
@@ -108,6 +108,7 @@ impl<W: Workload> Job<W> {
             settings.seq_len
         );
 
+        let asks_for_profile = plan.profiles;
         let (task, run) = (Arc::new(task), Arc::new(run));
         let outcome =
             kiln_train::train(task.clone(), team, plan, Some(run.clone()), checkpoint, dashboard)?;
@@ -115,6 +116,8 @@ impl<W: Workload> Job<W> {
         report.set("parameters", parameters);
         if let Some(profiled) = &outcome.profile {
             report.nest("profile", profile::table(profiled, &placement));
+        } else if asks_for_profile {
+            note!("profile: there is none, because it starts at the second step. Raise steps.");
         }
         if !outcome.is_interrupted {
             task.conclude(&settings, &placement.alone(), &run, &outcome, &mut report)?;
@@ -138,7 +141,8 @@ fn summary(outcome: &Outcome) -> Report {
     report.set("interrupted", outcome.is_interrupted);
     report.set("loss", outcome.loss);
     report.set("tokens_per_second", outcome.tokens_per_second);
-    let loss = outcome.loss.map(|loss| format!(", last loss {loss:.4}")).unwrap_or_default();
+    let loss =
+        outcome.loss.map(|loss| format!(", the last with a loss of {loss:.4}")).unwrap_or_default();
     let speed = outcome
         .tokens_per_second
         .map(|speed| format!(", {} tokens a second", HumanCount(speed as u64)));
@@ -148,7 +152,7 @@ fn summary(outcome: &Outcome) -> Report {
         speed.unwrap_or_default()
     ));
     if outcome.is_out_of_patience {
-        report.say("ended early, because validation had stopped improving (patience)");
+        report.say("ended early, since validation had stopped improving; resuming with a higher patience goes on");
         report.set("ended_early", true);
     }
     if let Some(best) = &outcome.best {

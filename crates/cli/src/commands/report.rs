@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use kiln_hub::{Result, files, refuse};
+use kiln_train::Run;
 use serde_json::json;
 
 use crate::comparison::{Row, groups};
@@ -17,12 +18,20 @@ const COMPARISON: &str = "comparison.html";
 pub fn report(arguments: &[String]) -> Result<Report> {
     let is_run = |word: &String| !word.contains('=') || Path::new(word).exists();
     let (runs, changes): (Vec<_>, Vec<_>) = arguments.iter().cloned().partition(is_run);
-    let changes = Layer::changes(&changes)?;
-    if let Some(key) = changes.keys().find(|&key| key != "out") {
-        refuse!("{key} is not a key of `kiln report`. It has only out=FILE.");
+    if let Some(word) = changes.iter().find(|word| !word.starts_with("out=")) {
+        refuse!("{word} is neither a run nor out=FILE, the only key of `kiln report`. Check it.");
     }
+    let changes = Layer::changes(&changes)?;
     let (mut records, mut seen) = (Vec::new(), Vec::new());
     for run in &runs {
+        let inside = std::fs::read_dir(run).into_iter().flatten().flatten();
+        let is_a_run = |folder: &Path| folder.join(Run::SETTINGS).exists();
+        if !is_a_run(run.as_ref()) && inside.map(|entry| entry.path()).any(|path| is_a_run(&path)) {
+            refuse!(
+                "{run} is a folder of runs. Name them, as in `kiln report {}`.",
+                Path::new(run).join("*/").display()
+            );
+        }
         let (record, place) = (Record::read(run.as_ref())?, Path::new(run).canonicalize().ok());
         if seen.contains(&place) {
             refuse!("{run} is named twice, which would count it twice. Name it once.");

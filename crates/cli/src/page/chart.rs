@@ -32,7 +32,7 @@ pub(super) fn lines(runs: &[Vec<(f64, f64)>]) -> Result<String, Box<dyn Error>> 
     let highest = points().map(|point| point.1).fold(lowest, f64::max);
     let margin = (0.04 * (highest - lowest)).max(1e-3 * highest.abs()).max(1e-12);
     let is_plain = (0.01..1e7).contains(&highest.abs().max(lowest.abs()));
-    let decimals = (-margin.log10()).clamp(0.0, 6.0) as usize;
+    let decimals = (-margin.log10()).ceil().clamp(0.0, 6.0) as usize;
 
     let label = |&y: &f64| match is_plain {
         // The tick at zero is a sum that has been rounded.

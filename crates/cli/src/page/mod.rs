@@ -178,6 +178,7 @@ fn provenance(records: &[Record]) -> Html {
                 step,
                 one.kiln.clone(),
                 one.burn.clone(),
+                one.precision.clone(),
                 processes,
                 one.devices.join(", "),
             ]
@@ -191,7 +192,7 @@ fn provenance(records: &[Record]) -> Html {
     });
     html! {
         h2 { "Versions" }
-        (table(&["run", "after step", "kiln", "burn", "processes", "devices of the first"], versions))
+        (table(&["run", "after step", "kiln", "burn", "precision", "processes", "devices of the first"], versions))
         h2 { "Data" }
         (table(&["run", "part", "fingerprint"], fingerprints))
         h2 { @if records.len() > 1 { "Settings that differ" } @else { "Settings" } }
