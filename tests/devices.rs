@@ -92,9 +92,8 @@ fn a_run_moves_between_wgpu_and_the_cpu() {
 #[ignore = "needs a GPU, or a software Vulkan driver such as lavapipe"]
 fn wgpu_passes_the_check_of_its_kernels() {
     let checked = Sandbox::new().run("devices --check wgpu")["checked"].take();
-    assert_eq!(
-        (&checked[0]["device"], &checked[0]["precision"]),
-        (&"wgpu:0".into(), &"f32".into())
-    );
-    assert!(number(&checked[0]["error"]) > 0.0, "kernels ran, and not the references");
+    for (one, precision) in checked.as_array().unwrap().iter().rev().zip(["f32", "f16"]) {
+        assert_eq!([&one["device"], &one["precision"]], ["wgpu:0", precision]);
+        assert!(number(&one["error"]) > 0.0, "kernels ran, and not the references");
+    }
 }
