@@ -96,17 +96,19 @@ impl Trial<'_> {
         Tensor::from_data(TensorData::new(values, shape), (self.device, DType::F32))
     }
 
-    /// The output, then the gradient of each input. A matrix is its shape and its deviation.
+    /// The output, then the gradient of each input. A matrix is its shape and its deviation; the
+    /// vectors are their lengths and one deviation.
     fn differentiate(
         &self,
         matrices: &[([usize; 2], f32)],
-        vectors: &[usize],
+        (vectors, deviation): (&[usize], f32),
         operation: impl FnOnce(&Inputs, &Pass) -> Tensor<2>,
     ) -> Vec<Tensor<1>> {
         let matrix = |(seed, &(shape, deviation))| {
             Param::from_tensor(self.normal(seed, shape, deviation).autodiff())
         };
-        let vector = |(seed, &len)| Param::from_tensor(self.normal(seed, [len], 0.5).autodiff());
+        let vector =
+            |(seed, &len)| Param::from_tensor(self.normal(seed, [len], deviation).autodiff());
         let inputs =
             ((0..).zip(matrices).map(matrix).collect(), (100..).zip(vectors).map(vector).collect());
         let (store, pass) = (WeightStore::new(&inputs), self.pass.clone());
@@ -124,7 +126,10 @@ impl Trial<'_> {
                 let [used, columns] = if input_major { [from, to] } else { [to, from] };
                 let matrices =
                     [([rows, from], 1.0), ([used + 3, columns], (from as f32).sqrt().recip())];
-                self.differentiate(&matrices, &[to], |(matrices, vectors), pass| {
+                // A GPU rounds the product before it adds the bias, which flips ReLUs in proportion to
+                // the bias's size. Each flip is a large error in a gradient.
+                let bias = if relu { 0.01 } else { 0.5 };
+                self.differentiate(&matrices, (&[to], bias), |(matrices, vectors), pass| {
                     let weight = Weight::rows(&matrices[1], 2..used + 2);
                     let layer =
                         if input_major { Linear::input_major(weight) } else { Linear::new(weight) };
@@ -136,7 +141,7 @@ impl Trial<'_> {
             Case::Norm { rows, width, dropped } => {
                 self.differentiate(
                     &[([rows, width], 1.0); 2],
-                    &[width; 2],
+                    (&[width; 2], 0.5),
                     |(matrices, vectors), pass| {
                         let norm = LayerNorm {
                             gain: vectors[0].clone(),
@@ -153,11 +158,13 @@ impl Trial<'_> {
                     },
                 )
             }
-            Case::Embedding { words, width, count } => {
-                self.differentiate(&[([words + 2, width], 1.0)], &[], |(matrices, _), pass| {
+            Case::Embedding { words, width, count } => self.differentiate(
+                &[([words + 2, width], 1.0)],
+                (&[], 0.5),
+                |(matrices, _), pass| {
                     embedding(Weight::rows(&matrices[0], 1..words + 1), &picks(count, words), pass)
-                })
-            }
+                },
+            ),
             Case::Newest { lanes, old, new, width, keep } => {
                 let old = (old > 0).then(|| self.normal(1, [lanes, old, width], 1.0));
                 let new = self.normal(2, [lanes, new, width + 3], 1.0);
@@ -173,7 +180,7 @@ impl Trial<'_> {
                 ];
                 let mut targets = picks(rows, first + second);
                 targets[0] = (first + second - 1) as u32;
-                self.differentiate(&matrices, &lens, |(matrices, vectors), pass| {
+                self.differentiate(&matrices, (&lens, 0.5), |(matrices, vectors), pass| {
                     let classes = [
                         Classes {
                             weight: Weight::rows(&matrices[1], 4..first + 4),
@@ -199,7 +206,7 @@ impl Trial<'_> {
                 ];
                 self.differentiate(
                     &shapes.map(|shape| (shape, 0.7)),
-                    &[width; 2],
+                    (&[width; 2], 0.5),
                     |(matrices, vectors), pass| {
                         let attention = RelativeAttention {
                             heads,
@@ -227,17 +234,25 @@ impl Trial<'_> {
                 let rows = starts[sequences] as usize;
                 let shapes =
                     [[rows, 3 * heads * head], [sequences * remembered.max(1), 2 * heads * head]];
-                self.differentiate(&shapes.map(|shape| (shape, 0.7)), &[], |(matrices, _), pass| {
-                    let dropout = dropout(pass, rows, dropped);
-                    let memory = (remembered > 0).then(|| {
-                        regroup(matrices[1].val(), [sequences, remembered, 2 * heads * head], pass)
-                    });
-                    Attention { heads, starts: &starts, is_causal, memory, dropout }
-                        .apply(matrices[0].val(), pass)
-                })
+                self.differentiate(
+                    &shapes.map(|shape| (shape, 0.7)),
+                    (&[], 0.5),
+                    |(matrices, _), pass| {
+                        let dropout = dropout(pass, rows, dropped);
+                        let memory = (remembered > 0).then(|| {
+                            regroup(
+                                matrices[1].val(),
+                                [sequences, remembered, 2 * heads * head],
+                                pass,
+                            )
+                        });
+                        Attention { heads, starts: &starts, is_causal, memory, dropout }
+                            .apply(matrices[0].val(), pass)
+                    },
+                )
             }
             Case::Activation { rows, width, function } => {
-                self.differentiate(&[([rows, width], 3.0)], &[], |(matrices, _), pass| {
+                self.differentiate(&[([rows, width], 3.0)], (&[], 0.5), |(matrices, _), pass| {
                     function.apply(matrices[0].val(), pass)
                 })
             }
