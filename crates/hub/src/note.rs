@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 static IS_MUTED: AtomicBool = AtomicBool::new(false);
 
-/// Switches [`note!`] off or on for this process.
+/// Switches [`note!`](crate::note!) off or on for this process.
 pub fn mute_notes(is_muted: bool) {
     IS_MUTED.store(is_muted, Ordering::Relaxed);
 }
