@@ -87,6 +87,12 @@ fn only_new_seeds_on_the_same_data_and_in_one_precision_are_averaged() {
     train("again", "devices=cpu,cpu");
     assert_eq!(sizes("held-1 held-2 again"), [2, 1]);
 
+    // As in a sweep of GLUE, where one folder has the data of every task.
+    for run in ["other-1 seed=1", "other-2 seed=2"] {
+        sandbox.run(&format!("train mlm.toml data=rows.csv steps=1 out={run}"));
+    }
+    assert_eq!(sizes("held-1 held-2 other-1 other-2"), [2, 2]);
+
     train("first", "valid=copy.csv");
     train("moved", "valid=rows.csv data=copy.csv seed=2");
     train("mixed", "valid=copy.csv seed=3 precision=f16 steps=1");

@@ -84,6 +84,7 @@ fn has_same_data(one: &Record, other: &Record) -> bool {
     let paths =
         |record: &Record| ["data", "valid"].map(|key| record.settings.text(key).map(PathBuf::from));
     let is_reshuffled = one.settings.get("seed") != other.settings.get("seed")
+        && one.settings.get("task") == other.settings.get("task")
         && one.settings.get("valid").is_none()
         && one.fingerprints.len() == 2
         && one.fingerprints.iter().all(|(part, hash)| other.fingerprints.get(part) != Some(hash));
